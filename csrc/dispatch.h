@@ -1,0 +1,54 @@
+// Which instruction set's kernels run.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "kernels.h"
+
+namespace torchnn {
+
+// The targets that this processor can run, best first.
+inline std::vector<const Target*> supported_targets() {
+  std::vector<const Target*> targets;
+#ifdef __x86_64__
+  // No processor has AVX2 and FMA without F16C.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+      targets.push_back(&avx512::target);
+    }
+    targets.push_back(&avx2::target);
+  }
+#endif
+  targets.push_back(&baseline::target);
+  return targets;
+}
+
+inline const Target* active_target = &baseline::target;
+
+inline void use_target(std::string_view name) {
+  for (const Target* target : supported_targets()) {
+    if (name == target->name) return void(active_target = target);
+  }
+  throw std::invalid_argument("this processor cannot run " + std::string(name));
+}
+
+inline const Kernels& kernels_for(Dtype dtype) {
+  return dtype == Dtype::float64 ? *active_target->in_double : *active_target->in_float;
+}
+
+// What decides whether torch's libraries or our kernel multiply large matrices faster.
+struct Processor {
+  bool is_amd = false, has_bfloat16 = false;
+};
+
+inline Processor this_processor() {
+#ifdef __x86_64__
+  return {bool(__builtin_cpu_is("amd")), bool(__builtin_cpu_supports("avx512bf16"))};
+#else
+  return {};
+#endif
+}
+
+}  // namespace torchnn

@@ -1,0 +1,53 @@
+// A run of Dense layers with their activations, y = f(x W^T + b), in one call each way.
+// With g the gradient before a layer's activation:  dW = g^T x,  db = sum of g's rows,  dx = g W.
+
+// Memory for a matrix that no caller sees. Layers take turns with two of these.
+class Temporary {
+ public:
+  Matrix shaped(Index rows, Index cols) {
+    data_.reset(new Real[rows * cols]);
+    return matrix_of(data_.get(), rows, cols);
+  }
+
+ private:
+  std::unique_ptr<Real[]> data_;
+};
+
+inline void dense_forward(const Network& job) {
+  Temporary hidden[2];
+  Matrix x = job.input;
+  for (std::size_t i = 0; i < job.layers.size(); ++i) {
+    const Layer& layer = job.layers[i];
+    const Matrix y = layer.output ? layer.output : hidden[i % 2].shaped(x.rows, layer.weight.rows);
+    multiply({y, x, layer.weight.transposed(), layer.bias.repeated(x.rows), layer.activation});
+    x = y;
+  }
+}
+
+inline void dense_backward(const Network& job) {
+  // No gradient need be carried below the first layer that wants one.
+  std::size_t first = 0;
+  while (!job.grad_input && first < job.layers.size() && !job.layers[first].grad_weight &&
+         !job.layers[first].grad_bias) {
+    ++first;
+  }
+
+  Temporary hidden[2];
+  Matrix g = job.grad;
+  for (std::size_t i = job.layers.size(); i-- > first;) {
+    const Layer& layer = job.layers[i];
+    const Matrix& x = i > 0 ? job.layers[i - 1].output : job.input;
+    if (layer.grad_weight) {
+      multiply({layer.grad_weight, g.transposed(), x, {}, Activation::none, {}, layer.grad_bias});
+    } else if (layer.grad_bias) {
+      Real one = 1;
+      multiply({layer.grad_bias, matrix_of(&one, 1, 1).repeated(g.rows).transposed(), g});
+    }
+    if (i == first && !job.grad_input) break;
+
+    const Activation below = i > 0 ? job.layers[i - 1].activation : job.input_activation;
+    const Matrix dx = i > 0 ? hidden[i % 2].shaped(g.rows, layer.weight.cols) : job.grad_input;
+    multiply({dx, g, layer.weight, {}, below, below == Activation::none ? Matrix{} : x});
+    g = dx;
+  }
+}

@@ -1,0 +1,84 @@
+// Maps over tensors of one shape and any strides.
+
+// Below this many elements a second thread costs more than it saves.
+constexpr Index kMapGrain = 16384;
+
+template <std::size_t... kInput, class Function>
+void map_with(const Map& job, std::index_sequence<kInput...>, const Function& function) {
+  const Index rows = job.operands[0].rows, cols = job.operands[0].cols;
+  // An operand that runs down the columns is read in squares, so that its cache lines are used up.
+  const bool crosswise = ((job.operands[kInput + 1].col_stride > 1) || ...) && rows > 1;
+  const Index tile_cols = std::min(cols, crosswise ? 64 : kTileSize / 2);
+  const Index tile_rows = std::min(rows, kTileSize / 2 / padded(tile_cols));
+  const Index across = ceil_div(cols, tile_cols), down = ceil_div(rows, tile_rows);
+  Index tiles = across * down;
+  for (const Map::Axis& axis : job.outer_axes) tiles *= axis.size;
+  // One sum a tile, added in order: the total does not depend on the number of threads.
+  std::vector<double> sums(job.total ? tiles : 0);
+
+  parallel_for(tiles, ceil_div(kMapGrain, tile_rows * tile_cols), [&](Index begin, Index end) {
+    Scratch scratch[sizeof...(kInput) + 1];
+    for (Index tile = begin; tile < end; ++tile) {
+      const Index col = tile % across * tile_cols, row = tile / across % down * tile_rows;
+      const Index height = std::min(tile_rows, rows - row), width = std::min(tile_cols, cols - col);
+      std::array<Index, Map::kMaxOperands> offsets{};
+      Index plane = tile / across / down;
+      for (const Map::Axis& axis : job.outer_axes) {
+        for (int i = 0; i < Map::kMaxOperands; ++i)
+          offsets[i] += plane % axis.size * axis.strides[i];
+        plane /= axis.size;
+      }
+      const auto block = [&](int i) {
+        return job.operands[i].shifted(offsets[i]).block(row, col, height, width);
+      };
+
+      const Tile inputs[] = {read(block(kInput + 1), scratch[kInput + 1].data)...};
+      if (job.total) {
+        // Padding is zero, and so is every summed formula there.
+        Vec sum{};
+        for (Index r = 0; r < height; ++r) {
+          for (Index c = 0; c < width; c += kLanes)
+            sum += function(load(inputs[kInput].at(r, c))...);
+        }
+        sums[tile] = sum_lanes(sum)[0];
+        continue;
+      }
+      const Tile out = tile_for(block(0), scratch[0].data);
+      for (Index r = 0; r < height; ++r) {
+        for (Index c = 0; c < width; c += kLanes) {
+          store(out.at(r, c), function(load(inputs[kInput].at(r, c))...));
+        }
+      }
+      write(out, block(0));
+    }
+  });
+
+  if (!job.total) return;
+  double total = 0;
+  for (const double sum : sums) total += sum;
+  write_scalar(total * job.scale, job.total);
+}
+
+inline void map(const Map& job) {
+  constexpr std::make_index_sequence<1> unary;
+  constexpr std::make_index_sequence<2> binary;
+  constexpr std::make_index_sequence<3> ternary;
+  const Real twice = Real(2 * job.scale);
+  switch (job.formula) {
+    case Formula::relu:
+      return map_with(job, unary, [&](Vec x) { return relu(x); });
+    case Formula::relu_backward:
+      return map_with(job, binary, [&](Vec grad, Vec y) { return relu_backward(grad, y); });
+    case Formula::sigmoid:
+      return map_with(job, unary, [&](Vec x) { return sigmoid(x); });
+    case Formula::sigmoid_backward:
+      return map_with(job, binary, [&](Vec grad, Vec y) { return sigmoid_backward(grad, y); });
+    case Formula::step:
+      return map_with(job, unary, [&](Vec x) { return step(x); });
+    case Formula::squared_error:
+      return map_with(job, binary, [&](Vec x, Vec t) { return (x - t) * (x - t); });
+    case Formula::squared_error_backward:
+      return map_with(job, ternary,
+                      [twice](Vec grad, Vec x, Vec t) { return twice * (x - t) * grad; });
+  }
+}

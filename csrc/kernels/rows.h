@@ -1,0 +1,250 @@
+// The row code of softmax and its loss: a walk over positions x classes in windows of one tile.
+//
+// Many contiguous classes fill the lanes of a vector by themselves, so the lanes run *along* a row.
+// Few classes, or classes far apart as in a segmentation map, would leave lanes empty or waste
+// cache lines, so there the lanes run *across* positions. A Window hides which, and each formula
+// is written once.
+
+// The most positions that are worked on together.
+constexpr Index kBlock = 64;
+// Below this many classes, transposing a block costs less than folding each row's lanes.
+constexpr Index kFewClasses = 6 * kLanes;
+// Below this many elements a second thread costs more than it saves.
+constexpr Index kRowsGrain = 8192;
+
+// One number for each position of a block.
+struct alignas(64) PerPosition {
+  Real data[kBlock];
+
+  TORCHNN_INLINE Real& operator[](Index position) { return data[position]; }
+  TORCHNN_INLINE Vec from(Index position) const { return load(data + position); }
+  TORCHNN_INLINE void set(Index position, Vec v) { store(data + position, v); }
+  TORCHNN_INLINE Tile tile() { return {data, kBlock}; }
+};
+
+// Consecutive positions of one group. `number` orders the blocks of a call.
+struct Block {
+  Index number, group, first, size;
+
+  // Positions x classes.
+  TORCHNN_INLINE Matrix of(const Stack& stack) const {
+    return stack[group].block(first, 0, size, stack.first.cols);
+  }
+  // 1 x positions, for a tensor with one number a position.
+  TORCHNN_INLINE Matrix line_of(const Stack& stack) const { return of(stack).transposed(); }
+};
+
+// Asks for the memory behind a window while the window is being computed on.
+struct Lookahead {
+  std::uintptr_t address;
+  Index step;
+
+  TORCHNN_INLINE void advance() {
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+    address += step;
+  }
+};
+
+// Some classes of a block's positions: as many as fit one tile.
+template <bool kAlong>
+struct Window {
+  static constexpr Index kMaxClasses = kAlong ? kTileSize : kTileSize / kBlock;
+
+  Block block;
+  Index first_class, classes;
+
+  // One vector's place in the window.
+  struct Cursor {
+    Index position, klass;
+
+    TORCHNN_INLINE Real* in(Tile tile) const {
+      return kAlong ? tile.at(position, klass) : tile.at(klass, position);
+    }
+    TORCHNN_INLINE Vec operator()(Tile tile) const { return load(in(tile)); }
+    TORCHNN_INLINE void set(Tile tile, Vec v) const { store(in(tile), v); }
+    TORCHNN_INLINE Vec operator()(const PerPosition& values) const {
+      return kAlong ? splat(values.data[position]) : values.from(position);
+    }
+    TORCHNN_INLINE Vec per_class(const Real* values) const {
+      return kAlong ? load(values + klass) : splat(values[klass]);
+    }
+  };
+  static constexpr Index kPositionStep = kAlong ? 1 : kLanes, kClassStep = kAlong ? kLanes : 1;
+
+  // ---- Moving data.
+
+  TORCHNN_INLINE Matrix part_of(const Stack& stack) const {
+    const Matrix part = block.of(stack).block(0, first_class, block.size, classes);
+    return kAlong ? part : part.transposed();
+  }
+  TORCHNN_INLINE Tile tile_in(Scratch& scratch) const {
+    return {scratch.data, padded(kAlong ? classes : block.size)};
+  }
+  // Across, a tensor's own rows may be a power of two apart and evict each other, so are copied.
+  TORCHNN_INLINE Tile tile_of(const Stack& stack, Scratch& scratch) const {
+    return kAlong ? tile_for(part_of(stack), scratch.data) : tile_in(scratch);
+  }
+  TORCHNN_INLINE Tile fetch(const Stack& stack, Scratch& scratch, Real pad) const {
+    const Tile tile = tile_of(stack, scratch);
+    if (tile.data == scratch.data) gather(part_of(stack), tile, pad);
+    return tile;
+  }
+  TORCHNN_INLINE void put(Tile tile, const Stack& stack) const { write(tile, part_of(stack)); }
+  // Sets the lanes past the last class.
+  void pad(Tile tile, Real value) const {
+    for (Index position = 0; kAlong && position < block.size; ++position) {
+      std::fill(tile.at(position, classes), tile.at(position, padded(classes)), value);
+    }
+  }
+  TORCHNN_INLINE Lookahead lookahead(const Stack& stack) const {
+    const Matrix part = part_of(stack);
+    const Index bytes = itemsize(part.dtype);
+    return {reinterpret_cast<std::uintptr_t>(part.data) + block.size * classes * bytes,
+            kLanes * bytes};
+  }
+
+  // ---- Loops. Each calls `function` once with every Cursor.
+
+  template <class Function>
+  TORCHNN_INLINE void each(const Function& function) const {
+    const Index positions = block.size, count = classes;
+    for (Index position = 0; position < positions; position += kPositionStep) {
+      for (Index klass = 0; klass < count; klass += kClassStep) function(Cursor{position, klass});
+    }
+  }
+
+  template <class Function>
+  TORCHNN_INLINE void sum(PerPosition& result, const Function& function) const {
+    fold<false>(result, function);
+  }
+  // Never below the lowest finite number, so that -inf minus the maximum is -inf and not NaN.
+  template <class Function>
+  TORCHNN_INLINE void maximum(PerPosition& result, const Function& function) const {
+    fold<true>(result, function);
+  }
+
+ private:
+  template <bool kMaximum, class Function>
+  TORCHNN_INLINE void fold(PerPosition& result, const Function& function) const {
+    const auto join = [&](Vec a, Vec b) { return kMaximum ? max(b, a) : a + b; };
+    const Index positions = block.size, count = classes;
+    if (kAlong) result.set((positions - 1) & -kLanes, Vec{});
+    for (Index position = 0; position < positions; position += kPositionStep) {
+      // Four running values hide the latency of each, and shorten the chains of rounding errors.
+      const Vec start = splat(kMaximum ? kLowest : 0);
+      Vec partial[4] = {start, start, start, start};
+      Index klass = 0;
+      for (; klass + 3 * kClassStep < count; klass += 4 * kClassStep) {
+        TORCHNN_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          partial[i] = join(partial[i], function(Cursor{position, klass + i * kClassStep}));
+        }
+      }
+      for (; klass < count; klass += kClassStep) {
+        partial[3] = join(partial[3], function(Cursor{position, klass}));
+      }
+      const Vec all = join(join(partial[0], partial[1]), join(partial[2], partial[3]));
+      if (kAlong) {
+        result[position] = (kMaximum ? max_lanes(all) : sum_lanes(all))[0];
+      } else {
+        result.set(position, all);
+      }
+    }
+  }
+};
+
+// A block's classes from `first_class` on, cut into windows.
+template <bool kAlong>
+struct Span {
+  using Part = Window<kAlong>;
+
+  Block block;
+  Index first_class, classes;
+
+  TORCHNN_INLINE bool is_one_window() const { return classes <= Part::kMaxClasses; }
+  TORCHNN_INLINE Part window() const { return {block, first_class, classes}; }
+
+  template <class Function>
+  TORCHNN_INLINE void each_window(const Function& function) const {
+    for (Index done = 0; done < classes; done += Part::kMaxClasses) {
+      function(Part{block, first_class + done, std::min(Part::kMaxClasses, classes - done)});
+    }
+  }
+
+  // Summarises each window with scan(window, summary) and merges the summaries in pairs, so that
+  // rounding errors grow with the logarithm of the number of classes.
+  template <class Summary, class Scan>
+  void summarize(Summary& summary, const Scan& scan) const {
+    if (is_one_window()) return scan(window(), summary);
+    const Index half = round_up(classes / 2, Part::kMaxClasses);
+    Summary rest;
+    Span{block, first_class, half}.summarize(summary, scan);
+    Span{block, first_class + half, classes - half}.summarize(rest, scan);
+    for (Index position = 0; position < block.size; position += kLanes)
+      summary.merge(rest, position);
+  }
+};
+
+// The softmax of logits z is e^(z - max) / sum. The two stay apart: as one log-sum-exp they would
+// lose the digits of the sum to a large maximum.
+struct Normalizer {
+  PerPosition max, sum;
+
+  // Calls keep(cursor, e^(z - max)) on the way.
+  template <class Part, class Keep>
+  TORCHNN_INLINE void scan(const Part& window, Tile z, Lookahead ahead, const Keep& keep) {
+    window.maximum(max, [&](auto at) { return at(z); });
+    window.sum(sum, [&](auto at) {
+      ahead.advance();
+      const Vec e = exp(at(z) - at(max));
+      keep(at, e);
+      return e;
+    });
+  }
+
+  TORCHNN_INLINE void merge(const Normalizer& other, Index p) {
+    const Vec mine = max.from(p), theirs = other.max.from(p), both = mine > theirs ? mine : theirs;
+    sum.set(p, sum.from(p) * exp(mine - both) + other.sum.from(p) * exp(theirs - both));
+    max.set(p, both);
+  }
+};
+
+// How a tensor is cut into blocks. This depends on its shape and strides alone, so results do not
+// depend on the number of threads.
+struct Walk {
+  bool regroup, along;
+  Index classes, groups, positions, block_size, blocks_per_group;
+
+  explicit Walk(const Stack& stack) {
+    // Blocks are cut from the longer axis, unless the shorter one is long enough.
+    regroup = stack.first.rows < 16 && stack.count > stack.first.rows;
+    const Stack arranged = arrange(stack);
+    const Matrix& matrix = arranged.first;
+    classes = matrix.cols, groups = arranged.count, positions = matrix.rows;
+    along = positions < kLanes / 2 || (classes >= kFewClasses && matrix.row_stride != 1);
+    block_size = along ? std::clamp<Index>(kTileSize / padded(classes), 1, kBlock) : kBlock;
+    blocks_per_group = ceil_div(positions, block_size);
+  }
+
+  Stack arrange(const Stack& stack) const { return regroup ? stack.regrouped() : stack; }
+  Index blocks() const { return groups * blocks_per_group; }
+
+  // Calls function(span) with all the classes of each block.
+  template <class Function>
+  void run(const Function& function) const {
+    const Index elements = std::min(block_size, positions) * (classes + 2);
+    parallel_for(blocks(), ceil_div(kRowsGrain, elements), [&](Index begin, Index end) {
+      const FlushDenormals flush;
+      for (Index number = begin; number < end; ++number) {
+        const Index first = number % blocks_per_group * block_size;
+        const Block block{number, number / blocks_per_group, first,
+                          std::min(block_size, positions - first)};
+        if (along) {
+          function(Span<true>{block, 0, classes});
+        } else {
+          function(Span<false>{block, 0, classes});
+        }
+      }
+    });
+  }
+};

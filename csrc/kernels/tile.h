@@ -1,0 +1,185 @@
+// Kernels compute on tiles: rows of whole vectors of Real, small enough to stay in cache. Moving a
+// block of a tensor to or from a tile is the only code that knows of dtypes, strides and tails.
+
+struct Tile {
+  Real* data;
+  Index pitch;  // from one row to the next
+
+  TORCHNN_INLINE Real* at(Index row, Index col) const { return data + row * pitch + col; }
+};
+
+// 16 KB, so that two of them fit the first-level cache.
+constexpr Index kTileSize = 16384 / sizeof(Real);
+
+struct alignas(64) Scratch {
+  Real data[kTileSize];
+};
+
+// A contiguous matrix in a kernel's own memory.
+inline Matrix matrix_of(Real* data, Index rows, Index cols) {
+  char* bytes = reinterpret_cast<char*>(data);
+  return {bytes, bytes + rows * cols * sizeof(Real), rows, cols, cols, 1, kRealDtype};
+}
+
+template <class T>
+void gather_rows(const Matrix from, const Tile to, Real pad) {
+  const Index whole = from.cols & -kLanes, rest = from.cols - whole;
+  const Ints present = first_lanes(rest);
+  for (Index row = 0; row < from.rows; ++row) {
+    const T* source = from.at<T>(row, 0);
+    Real* line = to.at(row, 0);
+    for (Index col = 0; col < whole; col += kLanes) store(line + col, load(source + col));
+    if (rest) store(line + whole, present ? load_few(source + whole, rest, from.end) : splat(pad));
+  }
+}
+
+template <class T>
+void gather_columns(const Matrix from, const Tile to, Real pad) {
+  for (Index col = 0; col < from.cols; col += kLanes) {
+    const Index cols = from.cols - col;
+    for (Index row = 0; row < from.rows; row += kLanes) {
+      const Index rows = from.rows - row;
+      const T* source = from.at<T>(row, col);
+      Vec square[kLanes];
+      if (cols >= kLanes && from.end - reinterpret_cast<const char*>(source) >=
+                                Index(((kLanes - 1) * from.col_stride + kLanes) * sizeof(T))) {
+        TORCHNN_UNROLL
+        for (Index i = 0; i < kLanes; ++i) square[i] = load(source + i * from.col_stride);
+      } else {
+        TORCHNN_UNROLL
+        for (Index i = 0; i < kLanes; ++i) {
+          square[i] =
+              i < cols ? load_few(source + i * from.col_stride, rows, from.end) : splat(pad);
+        }
+      }
+      transpose(square);
+      TORCHNN_UNROLL
+      for (Index i = 0; i < kLanes; ++i) {
+        if (i < rows) store(to.at(row + i, col), square[i]);
+      }
+    }
+  }
+}
+
+template <class T>
+void gather_elements(const Matrix from, const Tile to, Real pad) {
+  for (Index row = 0; row < from.rows; ++row) {
+    for (Index col = 0; col < from.cols; col += kLanes) {
+      if (from.col_stride == 0 && col > 0) {
+        store(to.at(row, col), load(to.at(row, 0)));
+        continue;
+      }
+      const Index last = std::min(kLanes, from.cols - col) - 1;
+      T lanes[kLanes];
+      for (Index i = 0; i < kLanes; ++i) lanes[i] = *from.at<T>(row, col + std::min(i, last));
+      store(to.at(row, col), load(lanes));
+    }
+    std::fill(to.at(row, from.cols), to.at(row, padded(from.cols)), pad);
+  }
+}
+
+// Copies a block into a tile, filling each row up to a whole vector with `pad`.
+inline void gather(const Matrix& from, const Tile to, Real pad = 0) {
+  with_storage(from.dtype, [&](auto element) {
+    using T = decltype(element);
+    if (from.col_stride == 1 || from.cols == 1) return gather_rows<T>(from, to, pad);
+    if (from.row_stride == 1 && from.rows > 1) return gather_columns<T>(from, to, pad);
+    gather_elements<T>(from, to, pad);
+  });
+}
+
+template <class T>
+void scatter_rows(const Tile from, const Matrix to) {
+  const Index whole = to.cols & -kLanes, rest = to.cols - whole;
+  for (Index row = 0; row < to.rows; ++row) {
+    const Real* line = from.at(row, 0);
+    T* target = to.at<T>(row, 0);
+    for (Index col = 0; col < whole; col += kLanes) store(target + col, load(line + col));
+    if (rest) store_few(target + whole, load(line + whole), rest);
+  }
+}
+
+template <class T>
+void scatter_columns(const Tile from, const Matrix to) {
+  // Where each column follows on the last, a short vector may be stored whole: what it spills lands
+  // in later columns. Those are written afterwards, as the short vectors go first.
+  const Index spill = to.col_stride == to.rows ? ceil_div(kLanes, to.rows) : to.cols;
+  for (Index col = 0; col < to.cols; col += kLanes) {
+    const Index cols = to.cols - col;
+    for (Index row = (to.rows - 1) & -kLanes; row >= 0; row -= kLanes) {
+      const Index rows = to.rows - row;
+      Vec square[kLanes];
+      TORCHNN_UNROLL
+      for (Index i = 0; i < kLanes; ++i)
+        square[i] = load(from.at(row + std::min(i, rows - 1), col));
+      transpose(square);
+      T* target = to.at<T>(row, col);
+      if (cols >= kLanes + (rows < kLanes ? spill : 0)) {
+        TORCHNN_UNROLL
+        for (Index i = 0; i < kLanes; ++i) store(target + i * to.col_stride, square[i]);
+        continue;
+      }
+      TORCHNN_UNROLL
+      for (Index i = 0; i < kLanes; ++i) {
+        if (i >= cols) break;
+        if (rows >= kLanes) {
+          store(target + i * to.col_stride, square[i]);
+        } else {
+          store_few(target + i * to.col_stride, square[i], rows);
+        }
+      }
+    }
+  }
+}
+
+template <class T>
+void scatter_elements(const Tile from, const Matrix to) {
+  for (Index row = 0; row < to.rows; ++row) {
+    for (Index col = 0; col < to.cols; col += kLanes) {
+      T lanes[kLanes];
+      store(lanes, load(from.at(row, col)));
+      for (Index i = 0; i < std::min(kLanes, to.cols - col); ++i)
+        *to.at<T>(row, col + i) = lanes[i];
+    }
+  }
+}
+
+// Copies a tile into a block.
+inline void scatter(const Tile from, const Matrix& to) {
+  with_storage(to.dtype, [&](auto element) {
+    using T = decltype(element);
+    if (to.col_stride == 1 || to.cols == 1) return scatter_rows<T>(from, to);
+    if (to.row_stride == 1 && to.rows > 1) return scatter_columns<T>(from, to);
+    scatter_elements<T>(from, to);
+  });
+}
+
+// The tile that stands for a block: the block itself if it already is one, else `scratch`.
+TORCHNN_INLINE Tile tile_for(const Matrix& block, Real* scratch) {
+  if (block.dtype == kRealDtype && block.col_stride == 1 && block.cols % kLanes == 0) {
+    return {block.at<Real>(0, 0), block.row_stride};
+  }
+  return {scratch, padded(block.cols)};
+}
+
+TORCHNN_INLINE Tile read(const Matrix& block, Real* scratch, Real pad = 0) {
+  const Tile tile = tile_for(block, scratch);
+  if (tile.data == scratch) gather(block, tile, pad);
+  return tile;
+}
+
+TORCHNN_INLINE void write(const Tile tile, const Matrix& block) {
+  if (tile.data != block.at<Real>(0, 0)) scatter(tile, block);
+}
+
+// One number, from and to a 1 x 1 block.
+inline Real read_scalar(const Matrix& from) {
+  Real lanes[kLanes];
+  gather(from.block(0, 0, 1, 1), {lanes, kLanes});
+  return lanes[0];
+}
+
+inline void write_scalar(double value, const Matrix& to) {
+  Real lanes[kLanes] = {Real(value)};
+  scatter({lanes, kLanes}, to.block(0, 0, 1, 1));
+}
