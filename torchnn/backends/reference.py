@@ -1,0 +1,214 @@
+"""The hand-derived formulas in plain, differentiable torch ops.
+
+This is the text to read first. It never calls the built-in twin of an op, nor autograd. It serves
+tensor subclasses, `torch.func` and second derivatives, and defines what the kernels must compute.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchnn.backends.loss_formula import LossFormula, reduce, spread, subtract_max
+from torchnn.dtypes import widen
+from torchnn.options import LossOptions
+
+Grads = Sequence[Tensor | None]
+
+
+class Head(NamedTuple):
+    """A Dense layer on (N, features) input, and the softmax loss of its logits."""
+
+    input: Tensor
+    linear_weight: Tensor
+    linear_bias: Tensor | None
+    target: Tensor
+    weight: Tensor | None
+
+
+class HeadResult(NamedTuple):
+    loss: Tensor
+    predictions: Tensor | None
+    grads: Grads  # of input, linear_weight and linear_bias; possibly in a wider dtype than theirs
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """(..., features) as (rows, features)."""
+    return tensor.unsqueeze(0) if tensor.dim() == 1 else tensor.flatten(0, -2)
+
+
+def predict(logits: Tensor, target: Tensor, options: LossOptions) -> Tensor:
+    """The likeliest class of each row, and `ignore_index` for an ignored one."""
+    best = logits.argmin(1) if options.logit_scale < 0 else logits.argmax(1)
+    return best if target.dim() == 2 else torch.where(target == options.ignore_index, target, best)
+
+
+class Reference:
+    # ---- Activations. Each backward pass reads its slope off the output y.
+
+    def relu(self, x: Tensor) -> Tensor:
+        return torch.where(x <= 0, 0, x)
+
+    def relu_backward(self, grad: Tensor, y: Tensor) -> Tensor:
+        return torch.where(y <= 0, 0, grad)
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        # 1 / (1 + e^-x), in terms of e^-|x|, which cannot overflow.
+        wide, is_positive = widen(x), x >= 0
+        e = torch.where(is_positive, -wide, wide).exp()
+        return (torch.where(is_positive, 1, e) / (1 + e)).to(x.dtype)
+
+    def sigmoid_backward(self, grad: Tensor, y: Tensor) -> Tensor:
+        wide = widen(y)
+        return (grad * ((1 - wide) * wide)).to(y.dtype)
+
+    def step(self, x: Tensor) -> Tensor:
+        return (x > 0).to(x.dtype)
+
+    def activate(self, activation: str, x: Tensor) -> Tensor:
+        return x if activation == "none" else getattr(self, activation)(x)
+
+    def activate_backward(self, activation: str, grad: Tensor, y: Any) -> Tensor:
+        return grad if activation == "none" else getattr(self, activation + "_backward")(grad, y)
+
+    def softmax(self, x: Tensor, dim: int) -> Tensor:
+        e = subtract_max(widen(x), dim)[0].exp()
+        return (e / e.sum(dim, keepdim=True)).to(x.dtype)
+
+    def softmax_backward(self, grad: Tensor, y: Tensor, dim: int) -> Tensor:
+        p = widen(y)
+        return (p * (grad - (grad * p).sum(dim, keepdim=True))).to(y.dtype)
+
+    # ---- Dense: y = f(x W^T + b).
+
+    def dense(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str = "none"
+    ) -> Tensor:
+        if bias is None:
+            y = x @ weight.t()
+        else:
+            y = torch.addmm(bias, x, weight.t()) if x.dim() == 2 else x @ weight.t() + bias
+        return self.activate(activation, y)
+
+    def dense_backward(
+        self, grad: Tensor, x: Any, weight: Any, needs: Sequence[bool], x_activation: str = "none"
+    ) -> Grads:
+        """The gradients that `needs` asks for. `x` and `weight` may be None where none needs them.
+
+        `grad` is taken before this layer's activation, and x's before `x_activation`, which made x.
+        """
+        return (
+            self.activate_backward(x_activation, grad @ weight, x) if needs[0] else None,
+            as_rows(grad).t() @ as_rows(x) if needs[1] else None,
+            as_rows(grad).sum(0) if needs[2] else None,
+        )
+
+    # ---- A chain of Dense layers. `parameters` holds a weight and a bias for each.
+
+    def chain(
+        self, x: Tensor, parameters: Sequence[Any], activations: Sequence[str], keep: bool
+    ) -> list[Any]:
+        """The output of each layer; unless `keep`, None for all but the last."""
+        outputs: list[Any] = []
+        for i, activation in enumerate(activations):
+            x = self.dense(x, parameters[2 * i], parameters[2 * i + 1], activation)
+            outputs.append(x if keep or i == len(activations) - 1 else None)
+        return outputs
+
+    def chain_backward(
+        self,
+        grad: Any,
+        inputs: list[Tensor],
+        parameters: Sequence[Any],
+        activations: Sequence[str],
+        needs: Sequence[bool],
+    ) -> Grads:
+        """The gradients of the input and the parameters, from that before the last activation.
+
+        `inputs` holds each layer's input, and is emptied on the way so that memory is freed early.
+        """
+        grads: list[Tensor | None] = [None] * len(needs)
+        for i in reversed(range(len(activations))):
+            wanted = (any(needs[: 2 * i + 1]), needs[2 * i + 1], needs[2 * i + 2])
+            if not any(wanted):
+                break
+            grad, grads[2 * i + 1], grads[2 * i + 2] = self.dense_backward(
+                grad, inputs.pop(), parameters[2 * i], wanted, activations[i - 1] if i else "none"
+            )
+        grads[0] = grad
+        return grads
+
+    # ---- Losses. Those on classes give their result in the dtype they compute in.
+
+    def squared_error(self, x: Tensor, target: Tensor, reduction: str) -> Tensor:
+        return reduce((widen(x) - target).square(), reduction, x.numel()).to(x.dtype)
+
+    def squared_error_backward(
+        self, grad: Tensor, x: Tensor, target: Tensor, reduction: str
+    ) -> Tensor:
+        return (2 * (widen(x) - target) * spread(widen(grad), reduction, x.numel())).to(x.dtype)
+
+    def categorical_cross_entropy(
+        self, p: Tensor, target: Tensor, reduction: str, eps: float
+    ) -> Tensor:
+        if target.dim() == p.dim():
+            losses = -(target * widen(p).clamp(eps, 1 - eps).log()).sum(1)
+        else:
+            losses = -widen(p.gather(1, target.unsqueeze(1)).squeeze(1)).clamp(eps, 1 - eps).log()
+        return reduce(losses, reduction, losses.numel())
+
+    def loss(
+        self,
+        logits: Tensor,
+        target: Tensor,
+        weight: Tensor | None,
+        options: LossOptions,
+        keep: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The softmax loss and, if `keep`, any statistics that this back end's backward wants."""
+        return LossFormula(logits, target, weight, options).loss(), None
+
+    def loss_backward(
+        self,
+        grad: Tensor,
+        logits: Tensor,
+        target: Tensor,
+        weight: Tensor | None,
+        options: LossOptions,
+        statistics: Any,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """The gradient of the logits. It goes to `out` if given, which may be the logits."""
+        grad_logits = LossFormula(logits, target, weight, options).grad_logits(grad)
+        return grad_logits.to(logits.dtype) if out is None else out.copy_(grad_logits)
+
+    # ---- Dense and the softmax loss together.
+
+    def head_formula(self, head: Head, options: LossOptions) -> tuple[Tensor, Tensor, LossFormula]:
+        """The input with ignored rows zeroed, its logits, and their loss."""
+        x = head.input
+        if head.target.dim() == 1:
+            x = torch.where((head.target != options.ignore_index).unsqueeze(1), x, 0)
+        logits = self.dense(x, head.linear_weight, head.linear_bias)
+        return x, logits, LossFormula(logits, head.target, head.weight, options)
+
+    def head(
+        self,
+        head: Head,
+        options: LossOptions,
+        predicts: bool,
+        needs: Sequence[bool],
+        grad: Tensor | None,
+    ) -> HeadResult:
+        """The loss, and the gradients that `needs` asks for under the upstream `grad` (None is 1)."""
+        x, logits, formula = self.head_formula(head, options)
+        loss = formula.loss()
+        grads: Grads = (None, None, None)
+        if any(needs):
+            grad_logits = formula.grad_logits(torch.ones_like(loss) if grad is None else grad)
+            grads = self.dense_backward(grad_logits.to(x.dtype), x, head.linear_weight, needs)
+        return HeadResult(loss, predict(logits, head.target, options) if predicts else None, grads)
+
+
+reference = Reference()

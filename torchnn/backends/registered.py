@@ -1,0 +1,224 @@
+"""The kernels as `torch.library` ops, which is how torch.compile and dispatch modes can see them.
+
+The ops have no derivatives of their own: the Functions call one forward and another backward.
+Elementwise formulas are not here, as the compiler does better by fusing the reference.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchnn.backends import choose_by_device
+from torchnn.backends.cpu import cpu
+from torchnn.backends.eager import allocate_loss
+from torchnn.backends.reference import Grads, Head, HeadResult, Reference
+from torchnn.dtypes import COMPUTE_DTYPE
+from torchnn.options import LossOptions
+
+_library = torch.library.Library("torchnn", "DEF")
+_OPTIONS = (
+    "int ignore_index, str reduction, float label_smoothing, float logit_scale, float softcap, "
+    "float z_loss"
+)
+
+Results = Callable[..., Sequence[Any]]
+
+
+def _register(name: str, arguments: str, compute: Results) -> Callable[[Results], Any]:
+    """Defines an op by `compute(backend, *args)` and the decorated function, which allocates results.
+
+    Both list the results with None for those not asked for; the op returns the others.
+    """
+
+    def register(allocate: Results) -> Any:
+        def fake(*args: Any) -> list[Tensor]:
+            return [result for result in allocate(*args) if result is not None]
+
+        def kernel(*args: Any) -> list[Tensor]:
+            backend = choose_by_device(*[arg for arg in args if isinstance(arg, Tensor)])
+            results = compute(backend, *args)
+            if backend is not cpu:
+                results = map(_laid_out_like, results, allocate(*args))  # type: ignore[assignment]
+            return [result for result in results if result is not None]
+
+        _library.define(f"{name}({arguments}) -> Tensor[]")
+        _library.impl(name, kernel, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"torchnn::{name}", fake, lib=_library)
+        return getattr(torch.ops.torchnn, name).default
+
+    return register
+
+
+def _laid_out_like(result: Tensor | None, promised: Tensor | None) -> Tensor | None:
+    """Compiled code counts on the dtype and strides that the fake kernel gave."""
+    if result is None or promised is None:
+        return promised
+    matches = result.stride() == promised.stride() and result.dtype is promised.dtype
+    return result if matches else promised.copy_(result)
+
+
+def _with_gaps(results: Sequence[Tensor], present: Sequence[bool]) -> list[Any]:
+    remaining = list(results)
+    return [remaining.pop(0) if is_present else None for is_present in present]
+
+
+@_register("softmax", "Tensor x, int dim", lambda backend, *args: [backend.softmax(*args)])
+def _softmax(x: Tensor, dim: int) -> list[Tensor]:
+    return [x.new_empty(x.shape)]
+
+
+@_register(
+    "softmax_backward",
+    "Tensor grad, Tensor y, int dim",
+    lambda backend, *args: [backend.softmax_backward(*args)],
+)
+def _softmax_backward(grad: Tensor, y: Tensor, dim: int) -> list[Tensor]:
+    return [y.new_empty(y.shape)]
+
+
+@_register(
+    "dense",
+    "Tensor x, Tensor weight, Tensor? bias, str activation",
+    lambda backend, *args: [backend.dense(*args)],
+)
+def _dense(x: Tensor, weight: Tensor, *_: Any) -> list[Tensor]:
+    return [x.new_empty(*x.shape[:-1], weight.shape[0])]
+
+
+@_register(
+    "dense_backward",
+    "Tensor grad, Tensor? x, Tensor? weight, bool[] needs, str x_activation",
+    lambda backend, *args: backend.dense_backward(*args),
+)
+def _dense_backward(grad: Tensor, x: Any, weight: Any, needs: Sequence[bool], _: str) -> Grads:
+    return (
+        grad.new_empty(*grad.shape[:-1], weight.shape[1]) if needs[0] else None,
+        grad.new_empty(grad.shape[-1], x.shape[-1]) if needs[1] else None,
+        grad.new_empty(grad.shape[-1]) if needs[2] else None,
+    )
+
+
+@_register(
+    "categorical_cross_entropy",
+    "Tensor p, Tensor target, str reduction, float eps",
+    lambda backend, *args: [backend.categorical_cross_entropy(*args).contiguous()],
+)
+def _categorical_cross_entropy(p: Tensor, target: Tensor, reduction: str, _: float) -> list[Tensor]:
+    return [allocate_loss(p, LossOptions(reduction=reduction), keep=False)[0]]
+
+
+@_register(
+    "loss",
+    f"Tensor logits, Tensor target, Tensor? weight, bool keep, {_OPTIONS}",
+    lambda backend, logits, target, weight, keep, *options: backend.loss(
+        logits, target, weight, LossOptions(*options), keep
+    ),
+)
+def _loss(logits: Tensor, target: Tensor, weight: Any, keep: bool, *options: Any) -> Grads:
+    return allocate_loss(logits, LossOptions(*options), keep)
+
+
+@_register(
+    "loss_backward",
+    f"Tensor grad, Tensor logits, Tensor target, Tensor? weight, Tensor statistics, {_OPTIONS}",
+    lambda backend, grad, logits, target, weight, statistics, *options: [
+        backend.loss_backward(grad, logits, target, weight, LossOptions(*options), statistics)
+    ],
+)
+def _loss_backward(grad: Tensor, logits: Tensor, *_: Any) -> list[Tensor]:
+    return [torch.empty_like(logits)]
+
+
+def _compute_head(backend: Reference, *args: Any) -> Grads:
+    loss, predictions, grads = backend.head(Head(*args[:5]), LossOptions(*args[8:]), *args[5:8])
+    return (loss, predictions, *grads)
+
+
+@_register(
+    "head",
+    "Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor target, Tensor? weight, "
+    f"bool predicts, bool[] needs, Tensor? grad, {_OPTIONS}",
+    _compute_head,
+)
+def _head(input: Tensor, linear_weight: Tensor, *args: Any) -> Grads:
+    predicts, needs, options = args[3], args[4], LossOptions(*args[6:])
+    wide = COMPUTE_DTYPE[input.dtype]
+    return (
+        allocate_loss(input, options, keep=False)[0],
+        input.new_empty(input.shape[0], dtype=torch.int64) if predicts else None,
+        input.new_empty(input.shape) if needs[0] else None,
+        input.new_empty(linear_weight.shape, dtype=wide) if needs[1] else None,
+        input.new_empty(linear_weight.shape[0], dtype=wide) if needs[2] else None,
+    )
+
+
+class Registered(Reference):
+    """Off the CPU only the softmax losses have kernels, and the compiler is left the rest."""
+
+    def softmax(self, x: Tensor, dim: int) -> Tensor:
+        return _softmax(x, dim)[0] if x.is_cpu else super().softmax(x, dim)
+
+    def softmax_backward(self, grad: Tensor, y: Tensor, dim: int) -> Tensor:
+        if not y.is_cpu:
+            return super().softmax_backward(grad, y, dim)
+        return _softmax_backward(grad, y, dim)[0]
+
+    def dense(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str = "none"
+    ) -> Tensor:
+        if not x.is_cpu:
+            return super().dense(x, weight, bias, activation)
+        return _dense(x, weight, bias, activation)[0]
+
+    def dense_backward(
+        self, grad: Tensor, x: Any, weight: Any, needs: Sequence[bool], x_activation: str = "none"
+    ) -> Grads:
+        if not grad.is_cpu:
+            return super().dense_backward(grad, x, weight, needs, x_activation)
+        return _with_gaps(_dense_backward(grad, x, weight, needs, x_activation), needs)
+
+    def categorical_cross_entropy(
+        self, p: Tensor, target: Tensor, reduction: str, eps: float
+    ) -> Tensor:
+        return _categorical_cross_entropy(p, target, reduction, eps)[0]
+
+    def loss(
+        self,
+        logits: Tensor,
+        target: Tensor,
+        weight: Tensor | None,
+        options: LossOptions,
+        keep: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        results = _loss(logits, target, weight, keep, *options)
+        return results[0], results[1] if keep else None
+
+    def loss_backward(
+        self,
+        grad: Tensor,
+        logits: Tensor,
+        target: Tensor,
+        weight: Tensor | None,
+        options: LossOptions,
+        statistics: Any,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        [grad_logits] = _loss_backward(grad, logits, target, weight, statistics, *options)
+        return grad_logits if out is None else out.copy_(grad_logits)
+
+    def head(
+        self,
+        head: Head,
+        options: LossOptions,
+        predicts: bool,
+        needs: Sequence[bool],
+        grad: Tensor | None,
+    ) -> HeadResult:
+        results = _head(*head, predicts, needs, grad, *options)
+        loss, predictions, *grads = _with_gaps(results, (True, predicts, *needs))
+        return HeadResult(loss, predictions, grads)
+
+
+registered = Registered()

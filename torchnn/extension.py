@@ -1,0 +1,49 @@
+"""Loads the C++ extension, lends it PyTorch's threads and chooses its instruction set."""
+
+import ctypes
+import os
+from pathlib import Path
+
+import torch
+
+try:
+    import torchnn._C as _C
+except ModuleNotFoundError as error:
+    raise ImportError(
+        "torchnn's C++ extension is not built for this Python. Run `pip install -e .` in the "
+        "torchnn checkout, or leave that folder if torchnn is installed elsewhere."
+    ) from error
+
+_INSTRUCTION_SETS = ("avx512", "avx2", "default")
+
+
+def _find_parallel_for() -> int:
+    """The address of `torch_parallel_for`, from the stable C interface of torch 2.10 and later."""
+    [library] = Path(torch.__file__).with_name("lib").glob("libtorch_cpu.*")
+    return ctypes.cast(ctypes.CDLL(str(library)).torch_parallel_for, ctypes.c_void_p).value or 0
+
+
+def _choose_instruction_set() -> str:
+    limit = os.environ.get("TORCHNN_CPU_CAPABILITY", "").lower() or _INSTRUCTION_SETS[0]
+    if limit not in _INSTRUCTION_SETS:
+        raise ValueError(
+            f"TORCHNN_CPU_CAPABILITY must be one of {', '.join(_INSTRUCTION_SETS)}, got {limit!r}"
+        )
+    allowed = _INSTRUCTION_SETS[_INSTRUCTION_SETS.index(limit) :]
+    return next(name for name in _C.supported_instruction_sets() if name in allowed)
+
+
+def build_info() -> dict[str, str | int]:
+    """The instruction set and the number of threads in use, and what built the kernels."""
+    return {
+        "instruction_set": _C.instruction_set(),
+        "threads": torch.get_num_threads(),
+        "compiler": _C.compiler,
+        "torch": str(torch.__version__),
+    }
+
+
+if torch.__version__ < "2.10.0.dev":
+    raise ImportError(f"torchnn needs torch 2.10 or later, and found {torch.__version__}")
+_C.connect(torch.Tensor, torch.nn.Parameter, _find_parallel_for())
+_C.use_instruction_set(_choose_instruction_set())

@@ -1,0 +1,247 @@
+"""The ops as functions. Each checks its arguments, follows autocast, and applies its Function.
+
+`torch.fx.wrap` makes each one node of a symbolic trace, as PyTorch's own functions are.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.fx import wrap
+
+from torchnn import checks, ops
+from torchnn.backends import check_labels
+from torchnn.backends.reference import as_rows
+from torchnn.dtypes import COMPUTE_DTYPE, autocast, autocast_dtype, computable_with
+from torchnn.internals import is_observed, is_transformed, is_view
+from torchnn.ops.function import run
+from torchnn.options import as_integer, check_eps, check_reduction, loss_options
+
+__all__ = [
+    "accuracy",
+    "categorical_cross_entropy",
+    "dense",
+    "dense_cross_entropy",
+    "relu",
+    "sigmoid",
+    "softmax",
+    "softmax_cross_entropy",
+    "squared_error",
+    "step",
+]
+
+
+@wrap
+def dense(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`input @ weight.T + bias`: (..., inputs), (outputs, inputs), (outputs,) to (..., outputs)."""
+    if checks.is_irregular(input):
+        return torch.nn.functional.linear(input, weight, bias)
+    width = checks.features(input)
+    if dtype := autocast_dtype(input):
+        input, weight, bias = autocast(dtype, input, weight, bias)
+    checks.layer(input, width, weight, bias)
+    return run(ops.DenseFunction, input, weight, bias)
+
+
+@wrap
+def relu(input: Tensor, inplace: bool = False) -> Tensor:
+    """`max(input, 0)`, keeping NaN."""
+    if checks.is_irregular(input):
+        return torch.nn.functional.relu(input, inplace)
+    checks.real("input", input)
+    if input.dtype not in COMPUTE_DTYPE:
+        if input.dtype is torch.bool:
+            raise TypeError("input must hold numbers, got torch.bool")
+        return input.clamp_min_(0) if inplace else input.clamp_min(0)
+    if inplace and not _may_overwrite(input):
+        return input.copy_(run(ops.ReLUFunction, input, False))
+    return run(ops.ReLUFunction, input, inplace)
+
+
+def _may_overwrite(input: Tensor) -> bool:
+    """Autograd refuses some changes in place, but tells a Function only once it has made them."""
+    if is_dynamo_compiling() or is_observed() or is_transformed():
+        return False
+    is_tracked = input.requires_grad and torch.is_grad_enabled()
+    return not (is_tracked and (input.is_leaf or is_view(input)))
+
+
+@wrap
+def sigmoid(input: Tensor) -> Tensor:
+    """`1 / (1 + exp(-input))`."""
+    if checks.is_irregular(input):
+        return torch.sigmoid(input)
+    checks.real("input", input)
+    if input.dtype not in COMPUTE_DTYPE:
+        input = input.to(torch.get_default_dtype())
+    return run(ops.SigmoidFunction, input)
+
+
+@wrap
+def step(input: Tensor) -> Tensor:
+    """1 where `input > 0` and else 0, in the input's dtype. Its gradient is zero."""
+    checks.real("input", input)
+    if input.dtype not in COMPUTE_DTYPE:
+        return (input > 0).to(input.dtype)
+    return run(ops.StepFunction, input)
+
+
+@wrap
+def softmax(input: Tensor, dim: int = -1) -> Tensor:
+    """`exp(input)`, scaled to sum to 1 along `dim`."""
+    if checks.is_irregular(input) and input.is_nested:
+        return torch.softmax(input, dim)
+    checks.floating("input", input)
+    dim, rank = as_integer("dim", dim), input.dim()
+    if rank == 0 and dim in (0, -1):
+        return softmax(input.unsqueeze(0)).squeeze(0)
+    if not -rank <= dim < rank:
+        raise ValueError(f"dim {dim} is out of range for input of shape {tuple(input.shape)}")
+    if not input.is_cpu and autocast_dtype(input):
+        [input] = autocast(torch.float32, input)
+    return run(ops.SoftmaxFunction, input, dim)
+
+
+@wrap
+def squared_error(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    """`(input - target) ** 2`, reduced. The shapes must be equal."""
+    checks.real("input", input)
+    checks.beside("target", target, input)
+    check_reduction(reduction)
+    if input.shape != target.shape:
+        raise ValueError(
+            f"target must have the input's shape {tuple(input.shape)}, got {tuple(target.shape)}"
+        )
+    if autocast_dtype(input):
+        input, target = autocast(torch.float32, input, target)
+    if input.dtype is not target.dtype:
+        dtype = torch.promote_types(input.dtype, target.dtype)
+        input, target = input.to(dtype), target.to(dtype)
+    checks.floating("input", input)
+    return run(ops.SquaredErrorFunction, input, target, reduction)
+
+
+def _as_given(loss: Tensor, input: Tensor, reduction: str) -> Tensor:
+    """A loss of scores that `checks.classification` reshaped, in the shape and dtype expected."""
+    if reduction == "none" and input.dim() != 2:
+        loss = loss.reshape(input.shape[:1] + input.shape[2:] if input.dim() > 1 else ())
+    return _rounded(loss, input)
+
+
+def _rounded(loss: Tensor, input: Tensor) -> Tensor:
+    return loss if loss.dtype is input.dtype or autocast_dtype(input) else loss.to(input.dtype)
+
+
+@wrap
+def softmax_cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+) -> Tensor:
+    """The cross-entropy of `softmax(input)`, as `torch.nn.functional.cross_entropy` gives it.
+
+    `input` holds logits (C,), (N, C) or (N, C, ...). `target` holds integer labels in that shape
+    without C, or probabilities in that very shape. `weight` (C,) weighs the classes.
+
+    The logits are multiplied by `logit_scale`, and then with `softcap=c` become `c * tanh(z / c)`.
+    `z_loss` adds that multiple of `logsumexp(z) ** 2` to each kept position's loss.
+    """
+    options = loss_options(ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
+    checks.floating("input", input)
+    logits, target = checks.classification(input, target)
+    has_labels = target.dim() < logits.dim()
+    if weight is not None or not has_labels:
+        weight = checks.class_weight(weight, input, logits.shape[1], has_labels, options)
+        target = target if has_labels else computable_with(target, input.dtype)
+    loss = run(ops.SoftmaxCrossEntropyFunction, logits, target, weight, options)
+    return _as_given(loss, input, reduction)
+
+
+@wrap
+def dense_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    return_predictions: bool = False,
+) -> Any:
+    """`softmax_cross_entropy` of `dense(input, linear_weight, linear_bias)`, without the logits.
+
+    `input` is (..., features) and `linear_weight` (C, features). `target` holds labels (...) or
+    probabilities (..., C). With `return_predictions` the result is `(loss, predicted_class)`.
+    """
+    options = loss_options(ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
+    width = checks.features(input)
+    if dtype := autocast_dtype(input):
+        input, linear_weight, linear_bias = autocast(dtype, input, linear_weight, linear_bias)
+    classes = checks.layer(input, width, linear_weight, linear_bias, "linear_")
+    batch = input.shape[:-1]
+    target = checks.target(target, input, (*batch, classes), batch)
+    has_labels = target.dim() == len(batch)
+    weight = checks.class_weight(weight, input, classes, has_labels, options)
+
+    rows = input
+    if len(batch) != 1:
+        rows, target = as_rows(input), target.reshape(-1) if has_labels else as_rows(target)
+    arguments = (rows, linear_weight, linear_bias, target, weight, options, return_predictions)
+    result = run(ops.DenseCrossEntropyFunction, *arguments)
+    loss = _rounded(result[0] if return_predictions else result, input)
+    if reduction == "none" and len(batch) != 1:
+        loss = loss.reshape(batch)
+    return (loss, result[1].reshape(batch)) if return_predictions else loss
+
+
+@wrap
+def categorical_cross_entropy(
+    input: Tensor, target: Tensor, *, reduction: str = "mean", eps: float = 1e-7
+) -> Tensor:
+    """The cross-entropy of *probabilities*, clipped to `[eps, 1 - eps]`.
+
+    Shapes are those of `softmax_cross_entropy`. Train with that instead, on the logits: it is
+    faster, and keeps a gradient where the clip here leaves none.
+    """
+    check_reduction(reduction)
+    eps = check_eps(eps)
+    checks.floating("input", input)
+    p, target = checks.classification(input, target)
+    if target.dim() == p.dim():
+        target = computable_with(target, input.dtype)
+    loss = run(ops.CategoricalCrossEntropyFunction, p, target, reduction, eps)
+    return _as_given(loss, input, reduction)
+
+
+@wrap
+def accuracy(input: Tensor, target: Tensor, *, ignore_index: int = -100) -> Tensor:
+    """The share of kept positions whose highest score is at the label; NaN if none is kept.
+
+    `input` holds logits or probabilities and `target` labels or one-hot rows, shaped as for
+    `softmax_cross_entropy`. The result is a float32 scalar.
+    """
+    ignore_index = as_integer("ignore_index", ignore_index)
+    checks.floating("input", input)
+    scores, labels = checks.classification(input.detach(), target)
+    if scores.shape[1] == 0:
+        raise ValueError(f"input must have at least one class, got shape {tuple(input.shape)}")
+    if labels.dim() == scores.dim():
+        labels = computable_with(labels, input.dtype).max(1).indices
+    check_labels(labels, scores.shape[1], ignore_index)
+    kept = labels != ignore_index
+    # Tensor.max finds the same index as argmax, and several times as fast across positions.
+    is_right = (scores.max(1).indices == labels) & kept
+    return is_right.sum().float() / kept.sum()

@@ -1,0 +1,92 @@
+"""Every use of PyTorch's private API.
+
+Each name is looked up once. Where a torch version lacks it, the answer is the cautious one, which
+sends the call down a slower path that is right in any case.
+"""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+missing: list[str] = []
+
+
+def _find(path: str, fallback: Any) -> Any:
+    try:
+        return attrgetter(path)(torch)
+    except AttributeError:
+        missing.append(path)
+        return fallback
+
+
+_functorch_is_active = _find("_C._are_functorch_transforms_active", lambda: True)
+_dispatch_mode_count = _find("_C._len_torch_dispatch_stack", lambda: 1)
+_has_function_mode = _find("_C._is_torch_function_mode_enabled", lambda: True)
+_knows_dual_level = _find("autograd.forward_ad._current_level", None) is not None
+_is_jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
+_clear_saved = _find("_C._FunctionBase.maybe_clear_saved_tensors", lambda ctx: None)
+_has_global_hooks = _find("nn.modules.module._has_any_global_hook", lambda: True)
+
+# `with forward_mode(True):` lets an outer forward-mode transform see the operations inside.
+forward_mode = _find("autograd.forward_ad._set_fwd_grad_enabled", None)
+
+# The tensors with which torch.compile traces. They stand for plain ones.
+TRACING_TENSORS = (
+    _find("_subclasses.fake_tensor.FakeTensor", torch.Tensor),
+    _find("_subclasses.functional_tensor.FunctionalTensor", torch.Tensor),
+)
+
+
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform or forward-mode AD is at work."""
+    return _functorch_is_active() or not _knows_dual_level or forward_ad._current_level >= 0
+
+
+def is_observed() -> bool:
+    """Whether a tracer, a profiler of ops or another mode expects to see each operation."""
+    return _dispatch_mode_count() > 0 or _has_function_mode() or _is_jit_tracing()
+
+
+def bare_apply(function: type) -> Callable[..., Any]:
+    """`function.apply` without its Python prelude, which only `torch.func` needs."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[arg-type, misc]
+
+
+def release_saved_tensors(ctx: Any) -> None:
+    """Lets go of a node's saved tensors during its backward pass, unless the graph is retained."""
+    if isinstance(ctx, torch.autograd.function.FunctionCtx):
+        _clear_saved(ctx)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return getattr(tensor, "_base", tensor) is not None
+
+
+def has_global_hooks() -> bool:
+    return bool(_has_global_hooks())
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling `module` would do more than run its `forward`."""
+    try:
+        return bool(
+            module._forward_hooks
+            or module._forward_pre_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+            or module._compiled_call_impl
+        )
+    except AttributeError:
+        return True
+
+
+def weight_and_bias(layer: torch.nn.Module) -> tuple[Any, Any]:
+    """A layer's parameters, without the microsecond that each takes through `__getattr__`."""
+    try:
+        parameters = layer._parameters
+        return parameters["weight"], parameters["bias"]
+    except (AttributeError, KeyError):
+        return layer.weight, layer.bias

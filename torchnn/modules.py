@@ -1,0 +1,174 @@
+"""The layers. They hold parameters and options, and leave the rest to `torchnn.functional`.
+
+A layer with a twin in `torch.nn` subclasses it, and so has its initialisation and `state_dict`.
+"""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from torchnn import functional as F
+from torchnn.internals import has_hooks, weight_and_bias
+from torchnn.options import as_integer, check_eps, check_reduction, loss_options
+
+
+class Dense(nn.Linear):
+    """`input @ weight.T + bias`. The twin of `nn.Linear`."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        for name, size in ("in_features", in_features), ("out_features", out_features):
+            if as_integer(name, size) < 0:
+                raise ValueError(f"{name} must not be negative, got {size}")
+        super().__init__(in_features, out_features, bias, device, dtype)
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, bias = weight_and_bias(self)
+        return F.dense(input, weight, bias)
+
+
+class ReLU(nn.ReLU):
+    """`max(input, 0)`. The twin of `nn.ReLU`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.relu(input, self.inplace)
+
+
+class Sigmoid(nn.Sigmoid):
+    """`1 / (1 + exp(-input))`. The twin of `nn.Sigmoid`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.sigmoid(input)
+
+
+class Softmax(nn.Softmax):
+    """`exp(input)`, scaled to sum to 1 along `dim`. The twin of `nn.Softmax`."""
+
+    dim: int
+
+    def __init__(self, dim: int = -1) -> None:
+        super().__init__(as_integer("dim", dim))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.softmax(input, self.dim)
+
+
+class Step(nn.Module):
+    """1 where `input > 0` and else 0. Its gradient is zero."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.step(input)
+
+
+class SquaredError(nn.MSELoss):
+    """`(input - target) ** 2`, reduced. The twin of `nn.MSELoss`."""
+
+    def __init__(self, *, reduction: str = "mean") -> None:
+        check_reduction(reduction)
+        super().__init__(reduction=reduction)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return F.squared_error(input, target, reduction=self.reduction)
+
+
+class CategoricalCrossEntropy(nn.Module):
+    """The cross-entropy of clipped *probabilities*. To train, use `SoftmaxCrossEntropy`."""
+
+    def __init__(self, *, reduction: str = "mean", eps: float = 1e-7) -> None:
+        check_reduction(reduction)
+        super().__init__()
+        self.reduction, self.eps = reduction, check_eps(eps)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return F.categorical_cross_entropy(input, target, reduction=self.reduction, eps=self.eps)
+
+
+class _SoftmaxLoss(nn.Module):
+    """The class weights and options of the two softmax losses."""
+
+    weight: Tensor | None
+    ignore_index: int
+    reduction: str
+    label_smoothing: float
+    # A converted twin has no such attributes, and finds these.
+    logit_scale = 1.0
+    softcap: float | None = None
+    z_loss = 0.0
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        *,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
+        z_loss: float = 0.0,
+    ) -> None:
+        loss_options(ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
+        nn.Module.__init__(self)
+        self.register_buffer("weight", weight)
+        self.ignore_index, self.reduction = ignore_index, reduction
+        self.label_smoothing, self.logit_scale = label_smoothing, logit_scale
+        self.softcap, self.z_loss = softcap, z_loss
+
+    def _options(self) -> dict[str, Any]:
+        return {
+            "weight": self.weight,
+            "ignore_index": self.ignore_index,
+            "reduction": self.reduction,
+            "label_smoothing": self.label_smoothing,
+            "logit_scale": self.logit_scale,
+            "softcap": self.softcap,
+            "z_loss": self.z_loss,
+        }
+
+
+class SoftmaxCrossEntropy(_SoftmaxLoss, nn.CrossEntropyLoss):
+    """Softmax and cross-entropy in one, on logits. The twin of `nn.CrossEntropyLoss`.
+
+    `functional.softmax_cross_entropy` describes the shapes and options.
+    """
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return F.softmax_cross_entropy(input, target, **self._options())
+
+
+class DenseCrossEntropy(_SoftmaxLoss):
+    """An output layer, `self.linear`, and its softmax loss, without the logits between them.
+
+    The twin of `nn.LinearCrossEntropyLoss`. `options` are those of `SoftmaxCrossEntropy`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        bias: bool = False,
+        weight: Tensor | None = None,
+        device: Any = None,
+        dtype: Any = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(weight, **options)
+        self.num_classes = num_classes
+        self.linear = Dense(in_features, num_classes, bias, device, dtype)
+
+    def forward(self, input: Tensor, target: Tensor, *, return_predictions: bool = False) -> Any:
+        weight, bias = weight_and_bias(self.linear)
+        return F.dense_cross_entropy(
+            input,
+            weight,
+            target,
+            linear_bias=bias,
+            return_predictions=return_predictions,
+            **self._options(),
+        )

@@ -1,0 +1,12 @@
+"""Tells Dynamo to put each op in its graph whole, for the next stage to trace.
+
+Dynamo itself refuses a Function that has a `jvp`. The next stage runs `forward` and `backward` on
+stand-in tensors, for which the registered back end is chosen.
+"""
+
+import torch
+
+from torchnn.ops.function import Function
+
+for function in Function.__subclasses__():
+    torch.compiler.allow_in_graph(function)

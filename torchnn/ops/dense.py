@@ -1,0 +1,31 @@
+from typing import Any
+
+from torch import Tensor
+
+from torchnn.backends import choose, reference
+from torchnn.ops.function import Function
+
+
+class DenseFunction(Function):
+    """y = x Wᵀ + b, for x (..., inputs), W (outputs, inputs) and b (outputs,) or None.
+
+    With g the gradient of y:  dx = g W,  dW = gᵀ x,  db = the sum of g's rows.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if needs := ctx.needs_input_grad:
+            # Each is needed only for the other's gradient.
+            ctx.save_for_backward(x if needs[1] else None, weight if needs[0] else None)
+        return choose(x, weight, bias).dense(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        x, weight = ctx.saved_tensors
+        needs = (*ctx.needs_input_grad, False)[:3]
+        return tuple(choose(grad, x, weight).dense_backward(grad, x, weight, needs))
+
+    @staticmethod
+    def jvp(ctx: Any, x_dot: Tensor, weight_dot: Tensor, bias_dot: Tensor | None = None) -> Tensor:
+        x, weight = ctx.saved_tensors
+        return reference.dense(x_dot, weight, None) + reference.dense(x, weight_dot, bias_dot)

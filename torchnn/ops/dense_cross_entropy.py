@@ -1,0 +1,98 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchnn.backends import choose, cpu, reference
+from torchnn.backends.reference import Grads, Head
+from torchnn.ops.function import Function
+from torchnn.options import DEFAULT_OPTIONS, LossOptions
+
+
+def _scaled(grads: Grads, grad: Tensor, head: Head, options: LossOptions) -> Grads:
+    """Multiplies, in place, gradients that were computed for an upstream of 1."""
+    grad_input, *others = grads
+    if head.target.dim() == 1:
+        # What is zero because rows were ignored stays zero, even under a NaN upstream.
+        kept = (head.target != options.ignore_index).unsqueeze(1)
+        row_scale, scale = torch.where(kept, grad, 0), torch.where(kept.any(), grad, 0)
+    else:
+        row_scale = scale = grad
+    return (
+        None if grad_input is None else grad_input.mul_(row_scale),
+        *[None if other is None else other.mul_(scale) for other in others],
+    )
+
+
+class DenseCrossEntropyFunction(Function):
+    """The softmax loss of x Wᵀ + b, for x (N, features), without ever holding all the logits.
+
+    Each chunk of rows goes through the backward formulas of the loss and of Dense. A mean or a sum
+    has one upstream number, which can be multiplied in afterwards: its gradients are computed
+    during the forward pass, while the chunk's logits exist, and that saves computing them twice.
+
+    Returns the loss (float32 for half precision) and, if `predicts`, each row's likeliest class.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        linear_weight: Tensor,
+        linear_bias: Tensor | None,
+        target: Tensor,
+        weight: Tensor | None = None,
+        options: LossOptions = DEFAULT_OPTIONS,
+        predicts: bool = False,
+    ) -> Any:
+        head = Head(x, linear_weight, linear_bias, target, weight)
+        backend = choose(*head)
+        needs = ctx.needs_input_grad[:3]
+        # Float16 gradients must wait for the loss scale, or they underflow.
+        is_early = (
+            True in needs
+            and options.reduction != "none"
+            and x.dtype is not torch.float16
+            and not hasattr(ctx, "is_transformed")
+        )
+        result = backend.head(head, options, predicts, needs if is_early else (False,) * 3, None)
+        ctx.save_for_backward(*head)
+        ctx.options, ctx.predicts = options, predicts
+        ctx.early_grads = result.grads if is_early else None
+        return (result.loss, result.predictions) if predicts else result.loss
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *_: Any) -> Any:
+        head, options = Head(*ctx.saved_tensors), ctx.options
+        needs = (*ctx.needs_input_grad, False)
+        backend = choose(grad, *head)
+        # They are handed over, not copied, so a second backward pass computes its own.
+        grads, ctx.early_grads = ctx.early_grads, None
+        if grads is None or backend is reference:
+            grads = backend.head(head, options, False, needs[:3], grad).grads
+        elif backend is not cpu or grad.item() != 1:
+            grads = _scaled(grads, grad, head, options)
+
+        grad_target = grad_weight = None
+        if needs[3] or needs[4]:
+            formula = reference.head_formula(head, options)[2]
+            grad_target = formula.grad_target(grad) if needs[3] else None
+            grad_weight = formula.grad_weight(grad) if needs[4] else None
+        return *grads, grad_target, grad_weight, None, None
+
+    @staticmethod
+    def jvp(
+        ctx: Any,
+        x_dot: Tensor,
+        linear_weight_dot: Tensor,
+        linear_bias_dot: Any,
+        target_dot: Any,
+        weight_dot: Any = None,
+        *_: Any,
+    ) -> Any:
+        head = Head(*ctx.saved_tensors)
+        x, _logits, formula = reference.head_formula(head, ctx.options)
+        logits_dot = reference.dense(x_dot, head.linear_weight, None)
+        logits_dot = logits_dot + reference.dense(x, linear_weight_dot, linear_bias_dot)
+        tangent = formula.tangent(logits_dot, target_dot, weight_dot)
+        return (tangent, None) if ctx.predicts else tangent

@@ -1,0 +1,58 @@
+"""The base of every op: what makes `forward`, `backward` and `jvp` work with all of PyTorch."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+
+from torchnn.backends import is_recording_for_export
+from torchnn.internals import bare_apply, is_observed, is_transformed
+from torchnn.ops.transforms import Tape, transformable
+
+
+class NoContext:
+    """The `ctx` of a call that has no backward pass."""
+
+    needs_input_grad = ()
+
+    def save_for_backward(self, *tensors: torch.Tensor | None) -> None:
+        pass
+
+    def mark_dirty(self, *tensors: torch.Tensor) -> None:
+        pass
+
+
+class Function(torch.autograd.Function):
+    """A `torch.autograd.Function` in the classic style that also serves `torch.func` and export.
+
+    A subclass writes `forward(ctx, ...)`, `backward` and `jvp`. Three things differ from the base:
+
+    - `ctx.needs_input_grad` is empty when no backward pass can follow.
+    - `jvp` finds what `forward` saved in `ctx.saved_tensors`.
+    - Under a transform, a saved tensor that is neither an input nor an output comes back as None.
+    """
+
+    _record: ClassVar[Callable[..., Any]]
+
+    def __init_subclass__(cls) -> None:
+        cls._record = bare_apply(cls)
+
+    @classmethod
+    def apply(cls, *args: Any) -> Any:
+        if is_observed() and is_recording_for_export():
+            return cls.forward(NoContext(), *args)
+        if is_transformed():
+            return transformable(cls).apply(Tape(len(args)), *args)
+        if is_grad_enabled():
+            return cls._record(*args)
+        return cls.forward(NoContext(), *args)
+
+
+def run(function: type[Function], *args: Any) -> Any:
+    """`function.apply(*args)`, in a form that torch.compile takes without a graph break."""
+    if is_dynamo_compiling():
+        # Dynamo carries out imports as it traces. This one is too slow to make before it is needed.
+        import torchnn.ops.compiled  # noqa: F401
+    return function.apply(*args)

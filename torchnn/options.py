@@ -1,0 +1,81 @@
+"""The options of the losses, and the checks on them."""
+
+from math import inf
+from numbers import Real
+from operator import index
+from typing import NamedTuple
+
+
+class LossOptions(NamedTuple):
+    """Checked options, as the Functions and back ends take them. A `softcap` of 0 is off."""
+
+    ignore_index: int = -100
+    reduction: str = "mean"
+    label_smoothing: float = 0.0
+    logit_scale: float = 1.0
+    softcap: float = 0.0
+    z_loss: float = 0.0
+
+    def with_reduction(self, reduction: str) -> "LossOptions":
+        return LossOptions(self[0], reduction, *self[2:])
+
+
+DEFAULT_OPTIONS = LossOptions()
+
+
+def check_reduction(reduction: str) -> None:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
+
+
+def as_number(name: str, value: float) -> float:
+    if type(value) is float:
+        return value
+    if not isinstance(value, Real) and getattr(value, "shape", None) != ():
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if getattr(value, "requires_grad", False):
+        raise TypeError(f"{name} gets no gradient, so must not be a tensor that requires one")
+    return float(value)
+
+
+def as_integer(name: str, value: int) -> int:
+    if type(value) is not int:
+        if not hasattr(value, "__index__"):
+            raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
+        value = index(value)
+    if not -(2**63) <= value < 2**63:
+        raise ValueError(f"{name} must fit in 64 bits, got {value}")
+    return value
+
+
+def check_eps(eps: float) -> float:
+    eps = as_number("eps", eps)
+    if not 0 < eps < 0.5:
+        raise ValueError(f"eps must be above 0 and below 0.5, got {eps}")
+    return eps
+
+
+def loss_options(
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+    logit_scale: float,
+    softcap: float | None,
+    z_loss: float,
+) -> LossOptions:
+    """Checks the options as a user gave them."""
+    ignore_index = as_integer("ignore_index", ignore_index)
+    check_reduction(reduction)
+    label_smoothing = as_number("label_smoothing", label_smoothing)
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be between 0 and 1, got {label_smoothing}")
+    logit_scale = as_number("logit_scale", logit_scale)
+    if not -inf < logit_scale < inf:
+        raise ValueError(f"logit_scale must be finite, got {logit_scale}")
+    cap = 0.0 if softcap is None else as_number("softcap", softcap)
+    if softcap is not None and not 0 < cap < inf:
+        raise ValueError(f"softcap must be positive and finite, or None, got {softcap}")
+    z_loss = as_number("z_loss", z_loss)
+    if not 0 <= z_loss < inf:
+        raise ValueError(f"z_loss must be finite and not negative, got {z_loss}")
+    return LossOptions(ignore_index, reduction, label_smoothing, logit_scale, cap, z_loss)

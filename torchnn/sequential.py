@@ -1,0 +1,75 @@
+"""A Sequential that runs each stretch of Dense layers and their activations as one op."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from torchnn import checks, ops
+from torchnn.backends import PLAIN_TENSORS
+from torchnn.dtypes import autocast, autocast_dtype
+from torchnn.internals import has_global_hooks, has_hooks, weight_and_bias
+from torchnn.modules import Dense, ReLU, Sigmoid
+from torchnn.ops.function import run
+
+# What a child may be fused as, and the `forward` that its class must still have.
+_FUSIBLE = {
+    kind: (role, kind.forward)
+    for role, kinds in {
+        "dense": (Dense, nn.Linear),
+        "relu": (ReLU, nn.ReLU),
+        "sigmoid": (Sigmoid, nn.Sigmoid),
+    }.items()
+    for kind in kinds
+}
+
+
+def _role(child: nn.Module) -> str | None:
+    """What a child computes, if calling it is known to do that and nothing else."""
+    kind = type(child)
+    known = _FUSIBLE.get(kind)
+    if known is None or kind.forward is not known[1] or "forward" in child.__dict__:
+        return None
+    return None if has_hooks(child) else known[0]
+
+
+def _run_stretch(x: Tensor, parameters: list[Any], activations: list[str]) -> Tensor:
+    width = checks.features(x)
+    if dtype := autocast_dtype(x):
+        x, *parameters = autocast(dtype, x, *parameters)
+    for i in range(0, len(parameters), 2):
+        width = checks.layer(x, width, parameters[i], parameters[i + 1])
+    return run(ops.SequentialFunction, tuple(activations), x, *parameters)
+
+
+class Sequential(nn.Sequential):
+    """An `nn.Sequential` that fuses each stretch of Dense layers with their ReLU or Sigmoid.
+
+    Other children run as usual between the stretches, and so does one with a hook, a
+    parametrization, its own `forward` or sharded weights. That is decided anew on every call.
+    """
+
+    def forward(self, input: Any) -> Any:
+        if has_global_hooks():
+            return super().forward(input)
+        parameters: list[Any] = []
+        activations: list[str] = []
+        for child in self:
+            role = _role(child)
+            if role == "dense":
+                weight, bias = weight_and_bias(child)
+                if (
+                    type(weight) in PLAIN_TENSORS
+                    and (bias is None or type(bias) in PLAIN_TENSORS)
+                    and (activations or (type(input) is Tensor and not checks.is_irregular(input)))
+                ):
+                    parameters += weight, bias
+                    activations.append("none")
+                    continue
+            elif role and activations and activations[-1] == "none":
+                activations[-1] = role
+                continue
+            if activations:
+                input = _run_stretch(input, parameters, activations)
+                parameters, activations = [], []
+            input = child(input)
+        return _run_stretch(input, parameters, activations) if activations else input
