@@ -25,6 +25,12 @@ inline std::vector<const Target*> supported_targets() {
   return targets;
 }
 
+inline std::vector<std::string_view> supported_target_names() {
+  std::vector<std::string_view> names;
+  for (const Target* target : supported_targets()) names.push_back(target->name);
+  return names;
+}
+
 inline const Target* active_target = &baseline::target;
 
 inline void use_target(std::string_view name) {

@@ -32,28 +32,29 @@ constexpr std::int32_t kCpu = 1;
 constexpr std::uint8_t kInt = 0, kFloat = 2, kBfloat = 4;
 }  // namespace dlpack
 
-// What Python hands over at import.
+// What Python hands over at import, and keeps alive.
 struct Torch {
-  const dlpack::Exchange* exchange = nullptr;
-  PyObject *tensor_type = nullptr, *parameter_type = nullptr, *is_neg = nullptr;
+  const dlpack::Exchange* exchange;
+  PyObject *tensor_type, *parameter_type, *is_neg, *empty_like, *model_tensor;
 };
-inline Torch torch;
+inline Torch torch{};
 
 inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
-// A tensor that is plain, non-empty CPU memory. The shape and strides are torch's own arrays, and
-// are good only while the GIL is held; the views made from them are copies.
+// A tensor in plain, non-empty CPU memory. The shape and strides are torch's own arrays, and are
+// good only while the GIL is held; the views made from them are copies.
 struct Tensor {
+  PyObject* object;  // borrowed
   char* data;
   const char* end;
   Dtype dtype;
   int ndim;
   const Index *shape, *strides;
 
-  // Nothing for any other object: subclasses, other devices, sparse layouts, the wrappers of
-  // torch.func, ZeroTensors and negated views all either lack memory or mean something else by it.
+  // Nothing for any other object: subclasses, other devices, sparse layouts, ZeroTensors and the
+  // wrappers of torch.func either lack memory or mean something else by it.
   static std::optional<Tensor> of(PyObject* object) {
     const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
     if (type != torch.tensor_type && type != torch.parameter_type) return {};
@@ -61,32 +62,33 @@ struct Tensor {
     if (torch.exchange->describe(object, &d) != 0) return PyErr_Clear(), std::nullopt;
     if (d.device_type != dlpack::kCpu || !d.data) return {};
 
-    Tensor tensor{
-        static_cast<char*>(d.data) + d.byte_offset, nullptr, {}, d.ndim, d.shape, d.strides};
-    switch (d.type_code << 8 | d.bits) {
-        // clang-format off
-      case dlpack::kFloat << 8 | 32: tensor.dtype = Dtype::float32; break;
-      case dlpack::kFloat << 8 | 64: tensor.dtype = Dtype::float64; break;
-      case dlpack::kFloat << 8 | 16: tensor.dtype = Dtype::float16; break;
-      case dlpack::kBfloat << 8 | 16: tensor.dtype = Dtype::bfloat16; break;
-      case dlpack::kInt << 8 | 64: tensor.dtype = Dtype::int64; break;
-      default: tensor.dtype = Dtype::other;
-        // clang-format on
+    Dtype dtype = Dtype::other;
+    if (d.type_code == dlpack::kFloat) {
+      dtype = d.bits == 32 ? Dtype::float32 : d.bits == 64 ? Dtype::float64 : Dtype::float16;
     }
+    if (d.type_code == dlpack::kBfloat) dtype = Dtype::bfloat16;
+    if (d.type_code == dlpack::kInt && d.bits == 64) dtype = Dtype::int64;
+
     Index span = 1;
     for (int dim = 0; dim < d.ndim; ++dim) {
       if (d.shape[dim] == 0) return {};
       span += (d.shape[dim] - 1) * d.strides[dim];
     }
-    tensor.end = tensor.data + span * itemsize(tensor.dtype);
+    char* data = static_cast<char*>(d.data) + d.byte_offset;
     // torch.frombuffer can start a tensor at any byte.
-    if (reinterpret_cast<std::uintptr_t>(tensor.data) & (itemsize(tensor.dtype) - 1)) return {};
-
-    PyObject* negated = PyObject_CallOneArg(torch.is_neg, object);
-    Py_XDECREF(negated);
-    if (negated != Py_False) return PyErr_Clear(), std::nullopt;
-    return tensor;
+    if (reinterpret_cast<std::uintptr_t>(data) & (itemsize(dtype) - 1)) return {};
+    return Tensor{object, data, data + span * itemsize(dtype), dtype, d.ndim, d.shape, d.strides};
   }
+
+  // A negated view is plain memory that holds the opposite of its values.
+  bool is_negated() const {
+    PyObject* answer = PyObject_CallOneArg(torch.is_neg, object);
+    if (!answer) PyErr_Clear();
+    Py_XDECREF(answer);
+    return answer != Py_False;
+  }
+
+  bool is_float() const { return dtype < Dtype::int64; }
 
   struct Axis {
     Index size = 1, stride = 0;

@@ -1,4 +1,8 @@
-from collections.abc import Sequence
+"""The C++ extension. Its tensors must be readable, and their dimensions merge into two or three."""
+
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
 
 from torch import Tensor
 
@@ -8,51 +12,59 @@ is_amd: bool
 has_bfloat16: bool
 compiler: str
 
-def connect(tensor_type: type, parameter_type: type, parallel_for: int, /) -> None: ...
+def connect(
+    torch: ModuleType, model_tensor: Callable[..., Tensor], parallel_for: int, /
+) -> None: ...
 def supported_instruction_sets() -> list[str]: ...
 def use_instruction_set(name: str, /) -> None: ...
 def instruction_set() -> str: ...
-def readable(*tensors: object) -> bool: ...
+
+# Questions about any objects; see csrc/fits.h.
+def are_readable(*tensors: object) -> bool: ...
+def are_alike(*tensors: object) -> bool: ...
+def are_rows_and_labels(rows: object, labels: object, /) -> bool: ...
+def are_layers(input: object, /, *parameters: object) -> bool: ...
+
+# Kernels; see csrc/calls.h.
 def check_labels(labels: Tensor, classes: int, ignore_index: int, /) -> int: ...
-def loss_forward(
-    losses: Tensor,
-    statistics: Tensor | None,
+def loss(
     logits: Tensor,
     target: Tensor,
     weight: Tensor | None,
     options: LossOptions,
+    keep: bool,
     shard: tuple[int, int] | None,
     /,
-) -> None: ...
+) -> tuple[Tensor, Tensor | None]: ...
 def loss_backward(
-    grad_logits: Tensor,
     grad: Tensor,
-    statistics: Tensor,
     logits: Tensor,
     target: Tensor,
     weight: Tensor | None,
     options: LossOptions,
+    statistics: Tensor,
+    in_place: bool,
     shard: tuple[int, int] | None,
     /,
-) -> None: ...
-def softmax_forward(output: Tensor, input: Tensor, dim: int, /) -> None: ...
-def softmax_backward(grad_input: Tensor, grad: Tensor, output: Tensor, dim: int, /) -> None: ...
-def map(formula: str, output: Tensor, inputs: Sequence[Tensor], scale: float, /) -> None: ...
+) -> Tensor: ...
+def softmax(input: Tensor, grad: Tensor | None, dim: int, /) -> Tensor: ...
+def map(formula: str, inputs: Sequence[Tensor], scale: float, sums: bool, /) -> Tensor: ...
 def multiply(out: Tensor, left: Tensor, right: Tensor, addend: Tensor | None, /) -> None: ...
-def dense_forward(
-    outputs: Sequence[Tensor | None],
+def chain(
     input: Tensor,
     parameters: Sequence[Tensor | None],
     activations: Sequence[str],
+    keep: bool,
+    limits: tuple[int, int],
     /,
-) -> None: ...
-def dense_backward(
-    grads: Sequence[Tensor | None],
+) -> list[Any] | None: ...
+def chain_backward(
     grad: Tensor,
-    input: Tensor,
-    input_activation: str,
+    inputs: Sequence[Tensor],
     parameters: Sequence[Tensor | None],
     activations: Sequence[str],
-    outputs: Sequence[Tensor | None],
+    input_activation: str,
+    needs: Sequence[bool],
+    limits: tuple[int, int],
     /,
-) -> None: ...
+) -> list[Tensor | None] | None: ...

@@ -1,12 +1,33 @@
 """Checks on the tensors that users pass, and their conversion to what the Functions take."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_autocast_enabled
+from torch.compiler import is_dynamo_compiling
 
-from torchnn.dtypes import COMPUTE_DTYPE, computable_with
+from torchnn.dtypes import COMPUTE_DTYPE, autocast, autocast_dtype, computable_with
+from torchnn.extension import _C
 from torchnn.options import LossOptions
+
+
+# Reading a tensor's attributes from Python takes longer than a small kernel. These three say, in one
+# call, that the usual arguments have come and that the checks below would find nothing.
+
+
+def are_alike(*tensors: Tensor) -> bool:
+    return not is_dynamo_compiling() and _C.are_alike(*tensors)
+
+
+def are_rows_and_labels(input: Tensor, target: Tensor) -> bool:
+    return not is_dynamo_compiling() and _C.are_rows_and_labels(input, target)
+
+
+def are_layers(input: Tensor, *parameters: Tensor | None) -> bool:
+    if is_dynamo_compiling() or is_autocast_enabled("cpu"):
+        return False
+    return _C.are_layers(input, *parameters)
 
 
 def is_irregular(tensor: object) -> bool:
@@ -39,31 +60,35 @@ def beside(name: str, tensor: Tensor, input: Tensor) -> None:
         raise ValueError(f"{name} is on {tensor.device}, but input is on {input.device}")
 
 
-def layer(input: Tensor, width: int, weight: Tensor, bias: Tensor | None, prefix: str = "") -> int:
-    """A Dense layer that is given `width` features like those of `input`. Returns its own width."""
-    beside(prefix + "weight", weight, input)
-    shape = weight.shape
-    if len(shape) != 2 or shape[1] != width:
-        raise ValueError(
-            f"{prefix}weight must have shape (outputs, {width}) for input with {width} features, "
-            f"got {tuple(shape)}"
-        )
-    if weight.dtype is not input.dtype:
-        raise TypeError(f"{prefix}weight is {weight.dtype}, but input is {input.dtype}")
-    if bias is not None:
-        beside(prefix + "bias", bias, input)
-        if bias.shape != (shape[0],):
-            raise ValueError(f"{prefix}bias must have shape ({shape[0]},), got {tuple(bias.shape)}")
-        if bias.dtype is not input.dtype:
-            raise TypeError(f"{prefix}bias is {bias.dtype}, but input is {input.dtype}")
-    return shape[0]
-
-
-def features(input: Tensor) -> int:
+def layers(input: Tensor, *parameters: Any, prefix: str = "") -> Sequence[Any]:
+    """An input and each Dense layer's weight and bias, in the dtype that autocast wants."""
     floating("input", input)
     if input.dim() == 0:
         raise ValueError("input must have shape (..., features), got a scalar")
-    return input.shape[-1]
+    if dtype := autocast_dtype(input):
+        input, *parameters = autocast(dtype, input, *parameters)  # type: ignore[assignment]
+    width = input.shape[-1]
+    for weight, bias in zip(parameters[::2], parameters[1::2]):
+        _parameter(prefix + "weight", weight, input)
+        if weight.dim() != 2 or weight.shape[1] != width:
+            raise ValueError(
+                f"{prefix}weight must have shape (outputs, {width}) for input with {width} "
+                f"features, got {tuple(weight.shape)}"
+            )
+        width = weight.shape[0]
+        if bias is not None:
+            _parameter(prefix + "bias", bias, input)
+            if bias.shape != (width,):
+                raise ValueError(
+                    f"{prefix}bias must have shape ({width},), got {tuple(bias.shape)}"
+                )
+    return input, *parameters
+
+
+def _parameter(name: str, tensor: Tensor, input: Tensor) -> None:
+    beside(name, tensor, input)
+    if tensor.dtype is not input.dtype:
+        raise TypeError(f"{name} is {tensor.dtype}, but input is {input.dtype}")
 
 
 def target(target: Tensor, input: Tensor, scores: Sequence[int], labels: Sequence[int]) -> Tensor:

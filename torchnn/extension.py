@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -15,6 +16,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 _INSTRUCTION_SETS = ("avx512", "avx2", "default")
+_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
 def _find_parallel_for() -> int:
@@ -33,6 +35,13 @@ def _choose_instruction_set() -> str:
     return next(name for name in _C.supported_instruction_sets() if name in allowed)
 
 
+@lru_cache(1024)
+def model_tensor(dtype: torch.dtype | int, *shape: int) -> torch.Tensor:
+    """A tensor with this shape and one element of memory. C++ gives the dtype by its number."""
+    dtype = _DTYPES[dtype] if isinstance(dtype, int) else dtype
+    return torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device="cpu")
+
+
 def build_info() -> dict[str, str | int]:
     """The instruction set and the number of threads in use, and what built the kernels."""
     return {
@@ -45,5 +54,5 @@ def build_info() -> dict[str, str | int]:
 
 if torch.__version__ < "2.10.0.dev":
     raise ImportError(f"torchnn needs torch 2.10 or later, and found {torch.__version__}")
-_C.connect(torch.Tensor, torch.nn.Parameter, _find_parallel_for())
+_C.connect(torch, model_tensor, _find_parallel_for())
 _C.use_instruction_set(_choose_instruction_set())

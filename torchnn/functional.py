@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.fx import wrap
 
 from torchnn import checks, ops
 from torchnn.backends import check_labels
 from torchnn.backends.reference import as_rows
 from torchnn.dtypes import COMPUTE_DTYPE, autocast, autocast_dtype, computable_with
-from torchnn.internals import is_observed, is_transformed, is_view
+from torchnn.internals import is_intercepted, is_view
 from torchnn.ops.function import run
 from torchnn.options import as_integer, check_eps, check_reduction, loss_options
 
@@ -35,25 +34,24 @@ __all__ = [
 @wrap
 def dense(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`: (..., inputs), (outputs, inputs), (outputs,) to (..., outputs)."""
-    if checks.is_irregular(input):
-        return torch.nn.functional.linear(input, weight, bias)
-    width = checks.features(input)
-    if dtype := autocast_dtype(input):
-        input, weight, bias = autocast(dtype, input, weight, bias)
-    checks.layer(input, width, weight, bias)
+    if not checks.are_layers(input, weight, bias):
+        if checks.is_irregular(input) or checks.is_irregular(weight):
+            return torch.nn.functional.linear(input, weight, bias)
+        input, weight, bias = checks.layers(input, weight, bias)
     return run(ops.DenseFunction, input, weight, bias)
 
 
 @wrap
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     """`max(input, 0)`, keeping NaN."""
-    if checks.is_irregular(input):
-        return torch.nn.functional.relu(input, inplace)
-    checks.real("input", input)
-    if input.dtype not in COMPUTE_DTYPE:
+    if not checks.are_alike(input):
+        if checks.is_irregular(input):
+            return torch.nn.functional.relu(input, inplace)
+        checks.real("input", input)
         if input.dtype is torch.bool:
             raise TypeError("input must hold numbers, got torch.bool")
-        return input.clamp_min_(0) if inplace else input.clamp_min(0)
+        if input.dtype not in COMPUTE_DTYPE:
+            return input.clamp_min_(0) if inplace else input.clamp_min(0)
     if inplace and not _may_overwrite(input):
         return input.copy_(run(ops.ReLUFunction, input, False))
     return run(ops.ReLUFunction, input, inplace)
@@ -61,7 +59,7 @@ def relu(input: Tensor, inplace: bool = False) -> Tensor:
 
 def _may_overwrite(input: Tensor) -> bool:
     """Autograd refuses some changes in place, but tells a Function only once it has made them."""
-    if is_dynamo_compiling() or is_observed() or is_transformed():
+    if is_intercepted():
         return False
     is_tracked = input.requires_grad and torch.is_grad_enabled()
     return not (is_tracked and (input.is_leaf or is_view(input)))
@@ -70,11 +68,12 @@ def _may_overwrite(input: Tensor) -> bool:
 @wrap
 def sigmoid(input: Tensor) -> Tensor:
     """`1 / (1 + exp(-input))`."""
-    if checks.is_irregular(input):
-        return torch.sigmoid(input)
-    checks.real("input", input)
-    if input.dtype not in COMPUTE_DTYPE:
-        input = input.to(torch.get_default_dtype())
+    if not checks.are_alike(input):
+        if checks.is_irregular(input):
+            return torch.sigmoid(input)
+        checks.real("input", input)
+        if input.dtype not in COMPUTE_DTYPE:
+            input = input.to(torch.get_default_dtype())
     return run(ops.SigmoidFunction, input)
 
 
@@ -90,35 +89,36 @@ def step(input: Tensor) -> Tensor:
 @wrap
 def softmax(input: Tensor, dim: int = -1) -> Tensor:
     """`exp(input)`, scaled to sum to 1 along `dim`."""
-    if checks.is_irregular(input) and input.is_nested:
-        return torch.softmax(input, dim)
-    checks.floating("input", input)
-    dim, rank = as_integer("dim", dim), input.dim()
+    if not checks.are_alike(input):
+        if checks.is_irregular(input) and input.is_nested:
+            return torch.softmax(input, dim)
+        checks.floating("input", input)
+        if not input.is_cpu and autocast_dtype(input):
+            [input] = autocast(torch.float32, input)
+    dim, rank = as_integer("dim", dim), input.ndim
     if rank == 0 and dim in (0, -1):
         return softmax(input.unsqueeze(0)).squeeze(0)
     if not -rank <= dim < rank:
         raise ValueError(f"dim {dim} is out of range for input of shape {tuple(input.shape)}")
-    if not input.is_cpu and autocast_dtype(input):
-        [input] = autocast(torch.float32, input)
     return run(ops.SoftmaxFunction, input, dim)
 
 
 @wrap
 def squared_error(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """`(input - target) ** 2`, reduced. The shapes must be equal."""
-    checks.real("input", input)
-    checks.beside("target", target, input)
     check_reduction(reduction)
-    if input.shape != target.shape:
-        raise ValueError(
-            f"target must have the input's shape {tuple(input.shape)}, got {tuple(target.shape)}"
-        )
-    if autocast_dtype(input):
-        input, target = autocast(torch.float32, input, target)
-    if input.dtype is not target.dtype:
+    if not checks.are_alike(input, target):
+        checks.real("input", input)
+        checks.beside("target", target, input)
+        if input.shape != target.shape:
+            raise ValueError(
+                f"target must have the input's shape {tuple(input.shape)}, got {tuple(target.shape)}"
+            )
         dtype = torch.promote_types(input.dtype, target.dtype)
         input, target = input.to(dtype), target.to(dtype)
-    checks.floating("input", input)
+        checks.floating("input", input)
+    if input.dtype is not torch.float32 and autocast_dtype(input):
+        input, target = autocast(torch.float32, input, target)
     return run(ops.SquaredErrorFunction, input, target, reduction)
 
 
@@ -155,12 +155,13 @@ def softmax_cross_entropy(
     `z_loss` adds that multiple of `logsumexp(z) ** 2` to each kept position's loss.
     """
     options = loss_options(ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
+    if weight is None and checks.are_rows_and_labels(input, target):
+        return _rounded(ops.SoftmaxCrossEntropyFunction.apply(input, target, None, options), input)
     checks.floating("input", input)
     logits, target = checks.classification(input, target)
     has_labels = target.dim() < logits.dim()
-    if weight is not None or not has_labels:
-        weight = checks.class_weight(weight, input, logits.shape[1], has_labels, options)
-        target = target if has_labels else computable_with(target, input.dtype)
+    weight = checks.class_weight(weight, input, logits.shape[1], has_labels, options)
+    target = target if has_labels else computable_with(target, input.dtype)
     loss = run(ops.SoftmaxCrossEntropyFunction, logits, target, weight, options)
     return _as_given(loss, input, reduction)
 
@@ -187,11 +188,10 @@ def dense_cross_entropy(
     probabilities (..., C). With `return_predictions` the result is `(loss, predicted_class)`.
     """
     options = loss_options(ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
-    width = checks.features(input)
-    if dtype := autocast_dtype(input):
-        input, linear_weight, linear_bias = autocast(dtype, input, linear_weight, linear_bias)
-    classes = checks.layer(input, width, linear_weight, linear_bias, "linear_")
-    batch = input.shape[:-1]
+    layer = input, linear_weight, linear_bias
+    if not checks.are_layers(*layer):
+        input, linear_weight, linear_bias = checks.layers(*layer, prefix="linear_")
+    classes, batch = linear_weight.shape[0], input.shape[:-1]
     target = checks.target(target, input, (*batch, classes), batch)
     has_labels = target.dim() == len(batch)
     weight = checks.class_weight(weight, input, classes, has_labels, options)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 missing: list[str] = []
 
@@ -28,7 +29,7 @@ _has_function_mode = _find("_C._is_torch_function_mode_enabled", lambda: True)
 _knows_dual_level = _find("autograd.forward_ad._current_level", None) is not None
 _is_jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
 _clear_saved = _find("_C._FunctionBase.maybe_clear_saved_tensors", lambda ctx: None)
-_has_global_hooks = _find("nn.modules.module._has_any_global_hook", lambda: True)
+has_global_hooks = _find("nn.modules.module._has_any_global_hook", lambda: True)
 
 # `with forward_mode(True):` lets an outer forward-mode transform see the operations inside.
 forward_mode = _find("autograd.forward_ad._set_fwd_grad_enabled", None)
@@ -45,14 +46,26 @@ def is_transformed() -> bool:
     return _functorch_is_active() or not _knows_dual_level or forward_ad._current_level >= 0
 
 
-def is_observed() -> bool:
-    """Whether a tracer, a profiler of ops or another mode expects to see each operation."""
-    return _dispatch_mode_count() > 0 or _has_function_mode() or _is_jit_tracing()
+def is_intercepted() -> bool:
+    """Whether a transform, a tracer or another mode expects to see each operation."""
+    return (
+        is_dynamo_compiling()
+        or is_transformed()
+        or _dispatch_mode_count() > 0
+        or _has_function_mode()
+        or _is_jit_tracing()
+    )
 
 
 def bare_apply(function: type) -> Callable[..., Any]:
     """`function.apply` without its Python prelude, which only `torch.func` needs."""
     return super(torch.autograd.Function, function).apply  # type: ignore[arg-type, misc]
+
+
+def shorten_backward(function: Any) -> None:
+    """Has the engine call `function.backward` itself, without two Python frames on the way."""
+    if node_type := getattr(function, "_backward_cls", None):
+        node_type.apply = function.backward
 
 
 def release_saved_tensors(ctx: Any) -> None:
@@ -65,21 +78,19 @@ def is_view(tensor: torch.Tensor) -> bool:
     return getattr(tensor, "_base", tensor) is not None
 
 
-def has_global_hooks() -> bool:
-    return bool(_has_global_hooks())
-
-
-def has_hooks(module: torch.nn.Module) -> bool:
-    """Whether calling `module` would do more than run its `forward`."""
+def is_customized(module: torch.nn.Module) -> bool:
+    """Whether calling `module` would do anything but run its class's `forward`."""
+    state = module.__dict__
     try:
         return bool(
-            module._forward_hooks
-            or module._forward_pre_hooks
-            or module._backward_hooks
-            or module._backward_pre_hooks
-            or module._compiled_call_impl
+            state["_forward_hooks"]
+            or state["_forward_pre_hooks"]
+            or state["_backward_hooks"]
+            or state["_backward_pre_hooks"]
+            or "_compiled_call_impl" in state
+            or "forward" in state
         )
-    except AttributeError:
+    except KeyError:
         return True
 
 
@@ -90,3 +101,11 @@ def weight_and_bias(layer: torch.nn.Module) -> tuple[Any, Any]:
         return parameters["weight"], parameters["bias"]
     except (AttributeError, KeyError):
         return layer.weight, layer.bias
+
+
+def buffer(module: torch.nn.Module, name: str) -> Any:
+    """The same for a buffer."""
+    try:
+        return module._buffers[name]
+    except (AttributeError, KeyError):
+        return getattr(module, name)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchnn import functional as F
-from torchnn.internals import has_hooks, weight_and_bias
+from torchnn.internals import buffer, weight_and_bias
 from torchnn.options import as_integer, check_eps, check_reduction, loss_options
 
 
@@ -121,7 +121,7 @@ class _SoftmaxLoss(nn.Module):
 
     def _options(self) -> dict[str, Any]:
         return {
-            "weight": self.weight,
+            "weight": buffer(self, "weight"),
             "ignore_index": self.ignore_index,
             "reduction": self.reduction,
             "label_smoothing": self.label_smoothing,

@@ -1,9 +1,11 @@
 """The options of the losses, and the checks on them."""
 
+from functools import lru_cache
 from math import inf
-from numbers import Real
-from operator import index
-from typing import NamedTuple
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+from torch.compiler import is_dynamo_compiling
 
 
 class LossOptions(NamedTuple):
@@ -29,20 +31,16 @@ def check_reduction(reduction: str) -> None:
 
 
 def as_number(name: str, value: float) -> float:
-    if type(value) is float:
-        return value
-    if not isinstance(value, Real) and getattr(value, "shape", None) != ():
+    if not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    if getattr(value, "requires_grad", False):
-        raise TypeError(f"{name} gets no gradient, so must not be a tensor that requires one")
     return float(value)
 
 
 def as_integer(name: str, value: int) -> int:
     if type(value) is not int:
-        if not hasattr(value, "__index__"):
+        if not isinstance(value, Integral):
             raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
-        value = index(value)
+        value = int(value)
     if not -(2**63) <= value < 2**63:
         raise ValueError(f"{name} must fit in 64 bits, got {value}")
     return value
@@ -55,7 +53,7 @@ def check_eps(eps: float) -> float:
     return eps
 
 
-def loss_options(
+def _checked(
     ignore_index: int,
     reduction: str,
     label_smoothing: float,
@@ -63,7 +61,6 @@ def loss_options(
     softcap: float | None,
     z_loss: float,
 ) -> LossOptions:
-    """Checks the options as a user gave them."""
     ignore_index = as_integer("ignore_index", ignore_index)
     check_reduction(reduction)
     label_smoothing = as_number("label_smoothing", label_smoothing)
@@ -79,3 +76,17 @@ def loss_options(
     if not 0 <= z_loss < inf:
         raise ValueError(f"z_loss must be finite and not negative, got {z_loss}")
     return LossOptions(ignore_index, reduction, label_smoothing, logit_scale, cap, z_loss)
+
+
+_remembered = lru_cache(typed=True)(_checked)
+
+
+def loss_options(*given: Any) -> LossOptions:
+    """Checks the options as a user gave them, in the order of `LossOptions`."""
+    if is_dynamo_compiling():
+        return _checked(*given)
+    try:
+        return _remembered(*given)
+    except TypeError:  # perhaps unhashable, for which the check has better words
+        pass
+    return _checked(*given)

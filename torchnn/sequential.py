@@ -6,8 +6,7 @@ from torch import Tensor, nn
 
 from torchnn import checks, ops
 from torchnn.backends import PLAIN_TENSORS
-from torchnn.dtypes import autocast, autocast_dtype
-from torchnn.internals import has_global_hooks, has_hooks, weight_and_bias
+from torchnn.internals import has_global_hooks, is_customized, weight_and_bias
 from torchnn.modules import Dense, ReLU, Sigmoid
 from torchnn.ops.function import run
 
@@ -23,21 +22,9 @@ _FUSIBLE = {
 }
 
 
-def _role(child: nn.Module) -> str | None:
-    """What a child computes, if calling it is known to do that and nothing else."""
-    kind = type(child)
-    known = _FUSIBLE.get(kind)
-    if known is None or kind.forward is not known[1] or "forward" in child.__dict__:
-        return None
-    return None if has_hooks(child) else known[0]
-
-
 def _run_stretch(x: Tensor, parameters: list[Any], activations: list[str]) -> Tensor:
-    width = checks.features(x)
-    if dtype := autocast_dtype(x):
-        x, *parameters = autocast(dtype, x, *parameters)
-    for i in range(0, len(parameters), 2):
-        width = checks.layer(x, width, parameters[i], parameters[i + 1])
+    if not checks.are_layers(x, *parameters):
+        x, *parameters = checks.layers(x, *parameters)
     return run(ops.SequentialFunction, tuple(activations), x, *parameters)
 
 
@@ -54,8 +41,11 @@ class Sequential(nn.Sequential):
         parameters: list[Any] = []
         activations: list[str] = []
         for child in self:
-            role = _role(child)
-            if role == "dense":
+            kind = type(child)
+            role, forward = _FUSIBLE.get(kind, (None, None))
+            if kind.forward is not forward or is_customized(child):
+                pass
+            elif role == "dense":
                 weight, bias = weight_and_bias(child)
                 if (
                     type(weight) in PLAIN_TENSORS
@@ -65,7 +55,7 @@ class Sequential(nn.Sequential):
                     parameters += weight, bias
                     activations.append("none")
                     continue
-            elif role and activations and activations[-1] == "none":
+            elif activations and activations[-1] == "none":
                 activations[-1] = role
                 continue
             if activations:

@@ -18,27 +18,29 @@ from torchnn.backends.cpu import cpu
 from torchnn.backends.eager import eager
 from torchnn.backends.reference import Reference, reference
 from torchnn.extension import _C
-from torchnn.internals import TRACING_TENSORS, is_observed, is_transformed
+from torchnn.internals import TRACING_TENSORS, is_intercepted, is_transformed
 
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
 def choose(*tensors: Tensor | None) -> Reference:
     """The back end for a forward or backward pass over these tensors, the first not being None."""
-    if is_grad_enabled() or is_transformed():  # this pass will itself be differentiated
+    if is_grad_enabled():  # this pass will itself be differentiated
         return reference
-    if is_dynamo_compiling() or is_observed():
-        if is_recording_for_export() or not _are(PLAIN_TENSORS + TRACING_TENSORS, tensors):
-            return reference
-        from torchnn.backends.registered import registered
+    if not is_intercepted():
+        return cpu if _C.are_readable(*tensors) else choose_by_device(*tensors)
+    if is_transformed() or is_recording_for_export():
+        return reference
+    if not _are(PLAIN_TENSORS + TRACING_TENSORS, tensors):
+        return reference
+    from torchnn.backends.registered import registered
 
-        return registered
-    return cpu if _C.readable(*tensors) else choose_by_device(*tensors)
+    return registered
 
 
 def choose_by_device(*tensors: Tensor | None) -> Reference:
     """The back end that computes on the spot, for a caller that knows nothing is watching."""
-    if _C.readable(*tensors):
+    if _C.are_readable(*tensors):
         return cpu
     first = tensors[0]
     assert first is not None
@@ -56,7 +58,7 @@ def is_recording_for_export() -> bool:
 
 def check_labels(labels: Tensor, classes: int, ignore_index: int) -> None:
     """Raises for a label out of range, wherever looking costs no wait for a device."""
-    if not is_dynamo_compiling() and _C.readable(labels):
+    if not is_dynamo_compiling() and _C.are_readable(labels):
         _C.check_labels(labels.reshape(-1), classes, ignore_index)
 
 

@@ -134,7 +134,9 @@ class Eager(Reference):
                 continue
 
             upstream = grad if is_whole else grad[at]
-            self.loss_backward(upstream, logits, t, weight, chunk_options, statistics, out=logits)
+            self.loss_backward(
+                upstream, logits, t, weight, chunk_options, statistics, in_place=True
+            )
             if grad_input is not None:
                 if kept is None:
                     part = grad_input if size == rows else grad_input[at]

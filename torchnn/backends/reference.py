@@ -177,11 +177,11 @@ class Reference:
         weight: Tensor | None,
         options: LossOptions,
         statistics: Any,
-        out: Tensor | None = None,
+        in_place: bool = False,
     ) -> Tensor:
-        """The gradient of the logits. It goes to `out` if given, which may be the logits."""
+        """The gradient of the logits. With `in_place` it overwrites them."""
         grad_logits = LossFormula(logits, target, weight, options).grad_logits(grad)
-        return grad_logits.to(logits.dtype) if out is None else out.copy_(grad_logits)
+        return logits.copy_(grad_logits) if in_place else grad_logits.to(logits.dtype)
 
     # ---- Dense and the softmax loss together.
 

@@ -203,10 +203,10 @@ class Registered(Reference):
         weight: Tensor | None,
         options: LossOptions,
         statistics: Any,
-        out: Tensor | None = None,
+        in_place: bool = False,
     ) -> Tensor:
         [grad_logits] = _loss_backward(grad, logits, target, weight, statistics, *options)
-        return grad_logits if out is None else out.copy_(grad_logits)
+        return logits.copy_(grad_logits) if in_place else grad_logits
 
     def head(
         self,

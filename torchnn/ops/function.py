@@ -8,7 +8,7 @@ from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from torchnn.backends import is_recording_for_export
-from torchnn.internals import bare_apply, is_observed, is_transformed
+from torchnn.internals import bare_apply, is_intercepted, is_transformed, shorten_backward
 from torchnn.ops.transforms import Tape, transformable
 
 
@@ -38,16 +38,16 @@ class Function(torch.autograd.Function):
 
     def __init_subclass__(cls) -> None:
         cls._record = bare_apply(cls)
+        shorten_backward(cls)
 
     @classmethod
     def apply(cls, *args: Any) -> Any:
-        if is_observed() and is_recording_for_export():
-            return cls.forward(NoContext(), *args)
-        if is_transformed():
-            return transformable(cls).apply(Tape(len(args)), *args)
-        if is_grad_enabled():
-            return cls._record(*args)
-        return cls.forward(NoContext(), *args)
+        if is_intercepted():
+            if is_recording_for_export():
+                return cls.forward(NoContext(), *args)
+            if is_transformed():
+                return transformable(cls).apply(Tape(len(args)), *args)
+        return cls._record(*args) if is_grad_enabled() else cls.forward(NoContext(), *args)
 
 
 def run(function: type[Function], *args: Any) -> Any:

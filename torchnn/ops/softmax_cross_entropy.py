@@ -25,7 +25,9 @@ class SoftmaxCrossEntropyFunction(Function):
         options: LossOptions = DEFAULT_OPTIONS,
     ) -> Tensor:
         backend = choose(logits, target, weight)
-        loss, statistics = backend.loss(logits, target, weight, options, any(ctx.needs_input_grad))
+        loss, statistics = backend.loss(
+            logits, target, weight, options, True in ctx.needs_input_grad
+        )
         ctx.save_for_backward(logits, target, weight, statistics)
         ctx.options = options
         return loss
@@ -40,7 +42,7 @@ class SoftmaxCrossEntropyFunction(Function):
             grad_logits = backend.loss_backward(
                 grad, logits, target, weight, ctx.options, statistics
             )
-        if any(needs[1:]):
+        if True in needs[1:]:
             formula = LossFormula(logits, target, weight, ctx.options)
             grad_target = formula.grad_target(grad) if needs[1] else None
             grad_weight = formula.grad_weight(grad) if any(needs[2:]) else None

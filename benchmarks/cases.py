@@ -1,0 +1,327 @@
+"""What is measured: each op beside its peers, and the suites of shapes."""
+
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from functools import partial
+from itertools import pairwise
+from math import prod
+from typing import Any
+
+import torch
+import torch.nn.functional as T
+from harness import Case, Step, inference_step, training_step
+from torch import Tensor, bfloat16, float16, float32, float64, nn
+
+import torchnn
+import torchnn.functional as F
+
+Peers = dict[str, Callable[[], Step]]
+
+
+def _name(shape: Sequence[int], dtype: torch.dtype, *notes: str) -> str:
+    kind = "" if dtype is float32 else str(dtype).removeprefix("torch.")
+    return ", ".join(filter(None, [" × ".join(f"{size:,}" for size in shape), kind, *notes]))
+
+
+def _random(shape: Sequence[int], dtype: torch.dtype, device: str, strided: bool = False) -> Tensor:
+    """Strided, the first two dimensions are exchanged in memory."""
+    if not strided:
+        return torch.randn(*shape, device=device).to(dtype)
+    return _random((shape[1], shape[0], *shape[2:]), dtype, device).transpose(0, 1)
+
+
+def _peers(
+    ours: Callable[..., Tensor],
+    function: Callable[..., Tensor] | None,
+    twin: Callable[..., Tensor],
+    args: Sequence[Tensor],
+    leaves: Sequence[Tensor],
+) -> Peers:
+    """With no `leaves`, the forward pass alone."""
+
+    def build(forward: Callable[..., Tensor], compiles: bool = False) -> Step:
+        if compiles:
+            plain = forward
+            forward = torch.compile(lambda *args: plain(*args), fullgraph=True, dynamic=False)
+        bound = partial(forward, *args)
+        return training_step(bound, leaves) if leaves else inference_step(bound)
+
+    for leaf in leaves:
+        leaf.requires_grad_()
+    peers = {"module": partial(build, ours), "ours compiled": partial(build, ours, True)}
+    peers |= {"function": partial(build, function)} if function else {}
+    return peers | {"eager": partial(build, twin), "compiled": partial(build, twin, True)}
+
+
+def _jax(function: Callable[..., Any], tensors: Sequence[Tensor], leaves: int) -> Step:
+    """`function(jax, *arrays)` under jit, with the gradients of the first `leaves` arrays."""
+    import jax
+
+    arrays = [jax.numpy.array(jax.dlpack.from_dlpack(t.detach().contiguous())) for t in tensors]
+    forward = partial(function, jax)
+    if not leaves:
+        jitted = jax.jit(forward)
+        return lambda: [jitted(*arrays).block_until_ready()]
+    jitted = jax.jit(jax.value_and_grad(forward, tuple(range(leaves))))
+
+    def step() -> list[Any]:
+        value, grads = jax.block_until_ready(jitted(*arrays))
+        return [value, grads[0]]
+
+    return step
+
+
+def _jax_loss(jax: Any, logits: Any, labels: Any) -> Any:
+    logits = logits.astype("float32")
+    picked = jax.numpy.take_along_axis(logits, labels[:, None], 1)[:, 0]
+    return (jax.nn.logsumexp(logits, 1) - picked).mean()
+
+
+def loss(
+    shape: Sequence[int],
+    dtype: torch.dtype = float32,
+    kind: str = "",
+    *,
+    device: str,
+    backward: bool = True,
+    strided: bool = False,
+) -> Case:
+    def peers() -> Peers:
+        logits = _random(shape, dtype, device, strided)
+        target = torch.randint(shape[1], (shape[0], *shape[2:]), device=device)
+        options: dict[str, Any] = {}
+        if kind == "all options":
+            target.view(-1)[1::10] = -100
+            options = {"weight": torch.rand(shape[1]).to(logits) + 0.5, "label_smoothing": 0.1}
+        elif kind == "probabilities":
+            target = _random(shape, dtype, device).softmax(1)
+        elif kind == "denormal gaps":
+            logits.uniform_(-103, -88)[:, 0] = 0
+        result = _peers(
+            torchnn.SoftmaxCrossEntropy(**options),
+            partial(F.softmax_cross_entropy, **options),
+            nn.CrossEntropyLoss(**options),
+            (logits, target),
+            [logits] * backward,
+        )
+        if kind in ("", "denormal gaps") and device == "cpu":
+            result["jax"] = partial(_jax, _jax_loss, (logits, target.int()), backward)
+        return result
+
+    passes = (3 if backward else 1) + (kind == "probabilities") * (1 + backward)
+    name = _name(shape, dtype, kind, "transposed" * strided)
+    return Case(name, peers, dtype, traffic=passes * prod(shape) * dtype.itemsize)
+
+
+def unary(
+    op: str,
+    shape: Sequence[int],
+    dtype: torch.dtype = float32,
+    dim: int = -1,
+    *,
+    device: str,
+    strided: bool = False,
+) -> Case:
+    def peers() -> Peers:
+        x = _random(shape, dtype, device, strided)
+        if op == "squared_error":
+            args = (x, _random(shape, dtype, device))
+            return _peers(torchnn.SquaredError(), F.squared_error, nn.MSELoss(), args, [x])
+        ours, function, twin = {
+            "relu": (torchnn.ReLU(), F.relu, nn.ReLU()),
+            "sigmoid": (torchnn.Sigmoid(), F.sigmoid, nn.Sigmoid()),
+            "softmax": (torchnn.Softmax(dim), partial(F.softmax, dim=dim), nn.Softmax(dim)),
+        }[op]
+        return _peers(ours, function, twin, (x,), [x])
+
+    name = _name(shape, dtype, f"dim {dim}" * (dim != -1), "transposed" * strided)
+    return Case(f"{op} {name}", peers, dtype, traffic=5 * prod(shape) * dtype.itemsize)
+
+
+def dense(
+    shape: Sequence[int],
+    dtype: torch.dtype = float32,
+    *,
+    device: str,
+    backward: bool = True,
+    strided: bool = False,
+) -> Case:
+    def peers() -> Peers:
+        x = _random(shape[:2], dtype, device, strided)
+        twin = nn.Linear(*shape[1:], device=device, dtype=dtype)
+        ours = torchnn.Dense(*shape[1:], device="meta")
+        ours.weight, ours.bias = twin.weight, twin.bias
+        function = partial(F.dense, weight=twin.weight, bias=twin.bias)
+        return _peers(ours, function, twin, (x,), [x, *twin.parameters()] * backward)
+
+    name = _name(shape, dtype, "forward" * (not backward), "transposed" * strided)
+    return Case(name, peers, dtype, flops=(6 if backward else 2) * prod(shape))
+
+
+def network(
+    batch: int,
+    widths: Sequence[int],
+    dtype: torch.dtype = float32,
+    *,
+    device: str,
+    backward: bool = True,
+) -> Case:
+    def in_jax(jax: Any, *arrays: Any) -> Any:
+        *parameters, x, labels = arrays
+        for i in range(0, len(parameters), 2):
+            x = (jax.nn.relu(x) if i else x) @ parameters[i].T + parameters[i + 1]
+        return _jax_loss(jax, x, labels) if backward else x
+
+    def peers() -> Peers:
+        x = _random((batch, widths[0]), dtype, device)
+        labels = torch.randint(widths[-1], (batch,), device=device)
+        pairs = [(nn.Linear(*sizes), nn.ReLU()) for sizes in pairwise(widths)]
+        twin = nn.Sequential(*[layer for pair in pairs for layer in pair][:-1]).to(x)
+        ours = torchnn.convert(deepcopy(twin))
+        for mine, theirs in zip(ours[::2], twin[::2]):
+            mine.weight, mine.bias = theirs.weight, theirs.bias
+        leaves = list(twin.parameters())
+        if backward:
+            our_loss, twin_loss = torchnn.SoftmaxCrossEntropy(), nn.CrossEntropyLoss()
+            result = _peers(
+                lambda x, y: our_loss(ours(x), y),
+                None,
+                lambda x, y: twin_loss(twin(x), y),
+                (x, labels),
+                leaves,
+            )
+        else:
+            result = _peers(ours, None, twin, (x,), [])
+        if device == "cpu" and dtype is float32:
+            result["jax"] = partial(
+                _jax, in_jax, (*leaves, x, labels.int()), len(leaves) * backward
+            )
+        return result
+
+    products = [2 * batch * a * b for a, b in pairwise(widths)]
+    flops = 3 * sum(products) - products[0] if backward else sum(products)
+    return Case(_name([batch], dtype, "-".join(map(str, widths))), peers, dtype, flops=flops)
+
+
+def head(
+    shape: Sequence[int],
+    dtype: torch.dtype = float32,
+    kind: str = "",
+    *,
+    device: str,
+    strided: bool = False,
+) -> Case:
+    rows, features, classes = shape
+    reduction = "none" if kind == "none" else "mean"
+
+    def peers() -> Peers:
+        x = _random((rows, features), dtype, device, strided)
+        labels = torch.randint(classes, (rows,), device=device)
+        if kind == "half ignored":
+            labels[1::2] = -100
+        ours = torchnn.DenseCrossEntropy(
+            features, classes, reduction=reduction, device=device, dtype=dtype
+        )
+        weight = ours.linear.weight
+        leaves = [x, weight]
+
+        def with_loss(dense: Callable[..., Tensor], loss: Callable[..., Tensor]) -> Any:
+            return lambda x, y: loss(dense(x, weight), y, reduction=reduction)
+
+        def chunked(size: int) -> Step:
+            options = nn.LinearCrossEntropyOptions(batch_chunk_size=size)
+            forward = partial(
+                T.linear_cross_entropy, x, weight, labels, reduction=reduction, options=options
+            )
+            return training_step(forward, leaves)
+
+        result = _peers(
+            ours,
+            lambda x, y: F.dense_cross_entropy(x, weight, y, reduction=reduction),
+            with_loss(T.linear, T.cross_entropy),
+            (x, labels),
+            leaves,
+        )
+        if classes <= 1000:
+            unfused = partial(with_loss(F.dense, F.softmax_cross_entropy), x, labels)
+            result["unfused"] = partial(training_step, unfused, leaves)
+        elif hasattr(T, "linear_cross_entropy"):
+            sizes = [size for size in (128, 512, 2048) if size <= rows]
+            result |= {f"chunked {size}": partial(chunked, size) for size in sizes}
+        return result
+
+    flops = 6 * prod(shape) / (2 if kind == "half ignored" else 1)
+    return Case(_name(shape, dtype, kind, "transposed" * strided), peers, dtype, flops=flops)
+
+
+LOSS_SHAPES = [
+    (512, 32_000),
+    (2048, 50_257),
+    (4096, 100),
+    (1024, 1000),
+    (65_536, 10),
+    (8, 21, 128, 128),
+    (32, 10),
+    (300, 3),
+]
+NETWORKS = [
+    (300, (2, 64, 3)),
+    (32, (64, 64, 64, 10)),
+    (256, (54, 128, 128, 7)),
+    (128, (784, 256, 128, 10)),
+    (1024, (1024, 1024, 1024, 100)),
+    (77, (123, 201, 45, 13)),
+    (333, (517, 389, 259, 31)),
+]
+HEADS = [(2048, 768, 50_257), (512, 896, 151_936), (8192, 256, 8000)]
+
+
+def suites(device: str) -> dict[str, list[Case]]:
+    def each(
+        kind: Callable[..., Case], specs: Sequence[tuple[Any, ...]], **more: Any
+    ) -> list[Case]:
+        return [kind(*spec, device=device, **more) for spec in specs]
+
+    if device != "cpu":
+        shapes = [(8192, 32_000), (8192, 128_256)]
+        return {
+            "loss": each(loss, [(s, dtype) for s in shapes for dtype in (bfloat16, float32)]),
+            "head": each(head, [((8192, 4096, 128_256), bfloat16)]),
+        }
+    odd = [(389, 30_011), (3001, 137), (50_021, 7), (5, 19, 97, 131)]
+    sizes = [(317, 317), (1024, 1024), (4096, 4096)]
+    products = [(64, 128, 64), (1, 1024, 1024), (128, 784, 256), (1024, 1024, 1024)]
+    return {
+        "loss": each(
+            loss,
+            [(shape,) for shape in LOSS_SHAPES] + [(shape, bfloat16) for shape in LOSS_SHAPES[:2]],
+        ),
+        "loss-options": each(
+            loss,
+            [(shape, float32, "all options") for shape in [*odd, (45, 11)]]
+            + [((1024, 1000), float32, kind) for kind in ("probabilities", "denormal gaps")],
+        ),
+        "loss-forward": each(loss, [(shape,) for shape in LOSS_SHAPES], backward=False),
+        "softmax": each(
+            partial(unary, "softmax"),
+            [(shape, float32, 1) for shape in [(512, 32_000), *LOSS_SHAPES[2:6], (317, 317)]],
+        ),
+        "elementwise": each(
+            unary, [(op, size) for op in ("relu", "sigmoid", "squared_error") for size in sizes]
+        ),
+        "dense": each(dense, [(shape,) for shape in products])
+        + each(
+            dense, [(s, dtype) for dtype in (float64, bfloat16, float16) for s in products[::2]]
+        ),
+        "network": each(network, NETWORKS),
+        "inference": each(
+            network, [(1, widths) for _, widths in NETWORKS[:5]] + NETWORKS[:5], backward=False
+        ),
+        "head": each(
+            head,
+            [(shape,) for shape in HEADS]
+            + [(HEADS[2], float32, kind) for kind in ("half ignored", "none")],
+        ),
+        "head-bfloat16": each(head, [(shape, bfloat16) for shape in HEADS]),
+        "head-small": each(head, [((32, 64, 10),), ((256, 128, 100),), ((1024, 512, 1000),)]),
+    }
