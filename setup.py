@@ -31,7 +31,7 @@ setup(
             depends=sorted(glob("csrc/**/*.h", recursive=True)),
             cxx_std=17,
             # Contraction lets a * b + c be one instruction; Clang would do so only within a line.
-            extra_compile_args=["-O2", "-ffp-contract=fast", "-Wall", "-Wextra"],
+            extra_compile_args=["-O3", "-ffp-contract=fast", "-Wall", "-Wextra"],
         )
     ],
     cmdclass={"build_ext": BuildExt},

@@ -74,6 +74,7 @@ inline Loss loss_job(const Tensor& logits, const Tensor& target, const OptionalT
   require(0 <= job.first_class && classes <= job.total_classes &&
               job.first_class <= job.total_classes - classes,
           "the shard lies outside the classes");
+  require(job.total_classes <= INT32_MAX, "there must be fewer than 2^31 classes");
   job.class_weight = operands.shaped(class_weight, 1, job.total_classes);
 
   if (target.dtype == Dtype::int64) {

@@ -48,6 +48,37 @@ TORCHNN_INLINE Vec shuffle(Vec a, Vec b, std::index_sequence<kLane...>) {
   return TORCHNN_SHUFFLE(Ints, a, b, Pick::lane(kLane)...);
 }
 
+template <std::size_t... kLane>
+TORCHNN_INLINE Vec look_up(const Real* table, Ints index, std::index_sequence<kLane...>) {
+  return Vec{table[index[kLane]]...};
+}
+
+// kLanes 64-bit integers, as the lane-sized halves that they have beside floats.
+struct WideInts {
+  Ints low, high;
+
+  template <int kFirst>
+  struct EveryOther {
+    static constexpr int lane(int i) { return 2 * i + kFirst; }
+  };
+
+  TORCHNN_INLINE static WideInts at(const Index* from) {
+    Vec a, b;
+    std::memcpy(&a, from, sizeof a);
+    if (kIsDouble) return {Ints(a), Ints{}};
+    std::memcpy(&b, from + kLanes / 2, sizeof b);
+    return {Ints(shuffle<EveryOther<0>>(a, b, Lanes{})),
+            Ints(shuffle<EveryOther<1>>(a, b, Lanes{}))};
+  }
+  TORCHNN_INLINE Ints equals(Index value) const {
+    return (low == Int(value)) & (high == Int(kIsDouble ? 0 : value >> 32));
+  }
+  // In [0, limit), for a limit that fits a lane.
+  TORCHNN_INLINE Ints is_below(Index limit) const {
+    return (high == 0) & (low >= 0) & (low < Int(limit));
+  }
+};
+
 // ---- Across the lanes of one vector. The result stands in every lane.
 
 template <int kDistance>

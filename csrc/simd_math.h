@@ -5,6 +5,8 @@ constexpr int kExponentBias = std::numeric_limits<Real>::max_exponent - 1;
 // ln 2 in two parts, the first so short that its product with an exponent is exact.
 constexpr Real kLn2High = kIsDouble ? 0x1.62e42fee00000p-1 : 0x1.63p-1;
 constexpr Real kLn2Low = kIsDouble ? 0x1.a39ef35793c76p-33 : -0x1.bd0106p-13;
+// As a float, ln 2 happens to be off by only 2e-9, so with a fused multiply-add one part will do.
+constexpr bool kRoughLn2 = !kIsDouble && TORCHNN_VECTOR_BYTES > 16;
 
 template <std::size_t kTerms>
 TORCHNN_INLINE Vec polynomial(Vec x, const double (&highest_first)[kTerms]) {
@@ -26,7 +28,7 @@ TORCHNN_INLINE Exponential split_exp(Vec x) {
   constexpr Real kRounder = Real(3LL << (kMantissaBits - 1)) + kExponentBias;
   const Vec rounded = x * Real(1.4426950408889634) + kRounder;
   const Vec n = rounded - kRounder;
-  const Vec r = x - n * kLn2High - n * kLn2Low;
+  const Vec r = kRoughLn2 ? x - n * Real(0.6931471805599453) : x - n * kLn2High - n * kLn2Low;
   // Float: a minimax fit, relative error 3e-9. Double: the Taylor series, 4e-18.
   const Vec slope = kIsDouble ? polynomial(r, {1 / 6227020800., 1 / 479001600., 1 / 39916800.,
                                                1 / 3628800., 1 / 362880., 1 / 40320., 1 / 5040.,
@@ -36,7 +38,7 @@ TORCHNN_INLINE Exponential split_exp(Vec x) {
   return {Vec(Bits(rounded) << kMantissaBits), r, slope};
 }
 
-// e^x for x <= 0, within about 1 ulp; 0 where the result would be denormal.
+// e^x for x <= 0, within 1 + |x| / 20 ulp; 0 where the result would be denormal.
 TORCHNN_INLINE Vec exp(Vec x) {
   const Exponential e = split_exp(x);
   return e.power * (e.r * e.slope + 1);

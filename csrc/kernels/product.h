@@ -17,6 +17,8 @@ constexpr Index kBlockDepth = 256;
 constexpr Index kBlockCols = 1024 / sizeof(Real);  // a packed block is 256 KB
 constexpr Index kBlockRows = 1056;                 // over which packing is amortised
 constexpr Index kStripRows = 48;                   // of `left` that are copied at a time
+// Read in place, elements of `left` that are farther apart than this would evict each other.
+constexpr Index kNearStride = 1024 / sizeof(Real);
 // Up to this many rows, packing `right` would take longer than multiplying by it.
 constexpr Index kFewRows = 8;
 // Below this many multiply-adds a second thread costs more than it saves.
@@ -25,7 +27,7 @@ constexpr Index kProductGrain = 1 << 17;
 struct alignas(64) Workspace {
   Real panels[kBlockDepth * kBlockCols];
   Real strip[kStripRows * kBlockDepth];
-  Real operand[kFewRows * kBlockCols];
+  Real operand[kStripRows * kBlockCols];
   Real row_sums[kBlockRows + kLanes];
   Real sums[kBlockRows * kBlockCols];
 
@@ -41,56 +43,59 @@ constexpr Index even_part(Index total, Index most, Index unit) {
   return total <= most ? most : round_up(ceil_div(total, ceil_div(total, most)), unit);
 }
 
-// Asks for a block's cache lines a few at a time, between the panels of the work before it.
-class Prefetcher {
- public:
-  Prefetcher() = default;
-  Prefetcher(const Matrix& block, Index instalments) {
-    const Matrix lines = block.col_stride == 1 ? block : block.transposed();
-    if (lines.col_stride != 1 || lines.cols <= 0) return;
-    row_ = reinterpret_cast<std::uintptr_t>(lines.data);
-    pitch_ = lines.row_stride * itemsize(lines.dtype);
-    bytes_ = lines.cols * itemsize(lines.dtype) + row_ % 64;
-    rows_ = lines.rows;
-    pace_ = ceil_div(rows_ * ceil_div(bytes_, 64), instalments);
-  }
-
-  TORCHNN_INLINE void advance() {
-    for (Index i = 0; i < pace_ && rows_ > 0; ++i) {
-      __builtin_prefetch(reinterpret_cast<const void*>(row_ + offset_), 0, 2);
-      if ((offset_ += 64) >= bytes_) offset_ = 0, row_ += pitch_, --rows_;
-    }
-  }
-
- private:
-  std::uintptr_t row_ = 0;
-  Index pitch_ = 0, bytes_ = 0, rows_ = 0, offset_ = 0, pace_ = 0;
+// What becomes of a panel's sums: out = gate > 0 ? max(sums + addend, 0) : 0, each part optional.
+struct Epilogue {
+  Tile out, addend, gate;
+  bool rectifies;
 };
 
-// sums (+)= left . panel, for kRows rows and kVectors vectors of columns.
+// The factors of a panel's sums.
+struct Factors {
+  const Real* left;
+  Index row_stride, depth_stride;
+  const Real* panel;
+  Index depth;
+};
+
+// Computes kRows rows by kVectors vectors, at (top, col) of the epilogue's tiles.
 template <Index kRows, Index kVectors>
-void multiply_panel(const Tile left, const Real* panel, Index depth, const Tile sums, bool add) {
+void multiply_panel(const Factors& factors, const Epilogue& epilogue, Index top, Index col) {
+  // What the epilogue reads arrives while the sums are computed.
+  const Tile& awaited = epilogue.addend.pitch ? epilogue.addend : epilogue.out;
+  for (Index row = 0; row < kRows; ++row)
+    __builtin_prefetch(awaited.at(top + row, col + kVectors * kLanes - 1));
+
   Vec sum[kRows][kVectors] = {};
+  const Real *left = factors.left, *right = factors.panel;
+  const Index row_stride = factors.row_stride;
   TORCHNN_PRAGMA(GCC unroll 4)
-  for (Index k = 0; k < depth; ++k) {
-    Vec right[kVectors];
+  for (Index k = factors.depth; k > 0; --k) {
+    Vec column[kVectors];
     TORCHNN_UNROLL
-    for (Index v = 0; v < kVectors; ++v) right[v] = load(panel + k * kPanelCols + v * kLanes);
+    for (Index v = 0; v < kVectors; ++v) column[v] = load(right + v * kLanes);
     TORCHNN_UNROLL
     for (Index row = 0; row < kRows; ++row) {
-      const Vec x = splat(*left.at(row, k));
+      const Vec x = splat(left[row * row_stride]);
       TORCHNN_UNROLL
-      for (Index v = 0; v < kVectors; ++v) sum[row][v] += x * right[v];
+      for (Index v = 0; v < kVectors; ++v) sum[row][v] += x * column[v];
     }
+    left += factors.depth_stride, right += kPanelCols;
   }
-  TORCHNN_UNROLL
-  for (Index row = 0; row < kRows; ++row) {
+
+  const auto each = [&](const Tile tile, const auto& function) __attribute__((always_inline)) {
+    Real* line = tile.at(top, col);
     TORCHNN_UNROLL
-    for (Index v = 0; v < kVectors; ++v) {
-      Real* to = sums.at(row, v * kLanes);
-      store(to, add ? load(to) + sum[row][v] : sum[row][v]);
+    for (Index row = 0; row < kRows; ++row) {
+      TORCHNN_UNROLL
+      for (Index v = 0; v < kVectors; ++v)
+        function(sum[row][v], line + row * tile.pitch + v * kLanes);
     }
-  }
+  };
+  if (epilogue.addend.data) each(epilogue.addend, [&](Vec& s, Real* addend) { s += load(addend); });
+  if (epilogue.gate.data)
+    each(epilogue.gate, [&](Vec& s, Real* y) { s = relu_backward(s, load(y)); });
+  if (epilogue.rectifies) each(epilogue.out, [&](Vec& s, Real*) { s = relu(s); });
+  each(epilogue.out, [&](Vec& s, Real* out) { store(out, s); });
 }
 
 template <std::size_t... kShape>
@@ -100,45 +105,49 @@ constexpr auto panel_kernels(std::index_sequence<kShape...>) {
 constexpr auto kPanelKernels =
     panel_kernels(std::make_index_sequence<kPanelRows * kPanelVectors>{});
 
-// Applies the epilogue to finished sums, and writes them to their block of the output.
-inline void finish(const Product& job, const Tile sums, Index row, Index col, Index rows,
-                   Index cols, Workspace& space) {
-  const Matrix target = job.out.block(row, col, rows, cols);
-  const Tile out = tile_for(target, sums.data).data == sums.data ? sums : tile_for(target, nullptr);
-  const Matrix& second = job.gate ? job.gate : job.addend;
-  Tile operand{space.operand, 0};
-  if (second) {
-    operand = read(second.block(row, col, second.row_stride ? rows : 1, cols), space.operand);
-    if (!second.row_stride) operand.pitch = 0;
-  }
-  const auto apply = [&](const auto& function) {
-    for (Index r = 0; r < rows; ++r) {
-      for (Index c = 0; c < cols; c += kLanes) {
-        store(out.at(r, c), function(load(sums.at(r, c)), second ? load(operand.at(r, c)) : Vec{}));
-      }
-    }
-  };
-  if (job.activation == Activation::none) {
-    apply([&](Vec sum, Vec addend) { return sum + addend; });
-  } else if (job.activation == Activation::relu) {
-    job.gate ? apply([&](Vec sum, Vec y) { return relu_backward(sum, y); })
-             : apply([&](Vec sum, Vec addend) { return relu(sum + addend); });
-  } else {
-    job.gate ? apply([&](Vec sum, Vec y) { return sigmoid_backward(sum, y); })
-             : apply([&](Vec sum, Vec addend) { return sigmoid(sum + addend); });
-  }
-  write(out, target);
+// A block of the addend or the gate as a tile. A bias is one row, however many the block has.
+TORCHNN_INLINE Tile read_operand(const Matrix& block, Real* scratch) {
+  if (block.row_stride != 0) return read(block, scratch);
+  return {read(block.block(0, 0, 1, block.cols), scratch).data, 0};
 }
 
-inline void pack(const Matrix& block, Real* panels) {
-  // Contiguous rows are read a few at a time from end to end, as the memory system likes them.
-  const Index step = block.col_stride == 1 ? 16 : kBlockDepth;
-  for (Index k = 0; k < block.rows; k += step) {
-    for (Index col = 0; col < block.cols; col += kPanelCols) {
-      gather(block.block(k, col, std::min(step, block.rows - k),
-                         std::min(kPanelCols, block.cols - col)),
-             {panels + col * block.rows + k * kPanelCols, kPanelCols});
+// The activations for products that do not apply them in registers. With a gate, their backward.
+inline void activate(Activation activation, const Tile sums, const Tile gate, Index rows,
+                     Index cols) {
+  for (Index r = 0; r < rows; ++r) {
+    for (Index c = 0; c < cols; c += kLanes) {
+      const Vec x = load(sums.at(r, c)), y = gate.data ? load(gate.at(r, c)) : Vec{};
+      if (activation == Activation::relu) {
+        store(sums.at(r, c), gate.data ? relu_backward(x, y) : relu(x));
+      } else {
+        store(sums.at(r, c), gate.data ? sigmoid_backward(x, y) : sigmoid(x));
+      }
     }
+  }
+}
+
+// Lays a block out as panels, each kPanelCols wide and contiguous.
+inline void pack(const Matrix block, Real* panels) {
+  Index done = 0;
+  if (block.col_stride == 1) {
+    done = block.cols / kPanelCols * kPanelCols;
+    with_storage(block.dtype, [&](auto element) {
+      // A few rows at a time: those written at once must not all fall in one set of the cache.
+      for (Index top = 0; top < block.rows; top += 8) {
+        for (Index col = 0; col < done; col += kPanelCols) {
+          for (Index k = top; k < std::min(top + 8, block.rows); ++k) {
+            const auto* from = block.at<decltype(element)>(k, 0) + col;
+            Real* to = panels + col * block.rows + k * kPanelCols;
+            TORCHNN_UNROLL
+            for (Index i = 0; i < kPanelCols; i += kLanes) store(to + i, load(from + i));
+          }
+        }
+      }
+    });
+  }
+  for (Index col = done; col < block.cols; col += kPanelCols) {
+    gather(block.block(0, col, block.rows, std::min(kPanelCols, block.cols - col)),
+           {panels + col * block.rows, kPanelCols});
   }
 }
 
@@ -150,79 +159,104 @@ TORCHNN_INLINE void add_lane_sums(Vec (&vectors)[kLanes], Real* sums) {
   store(sums, load(sums) + vectors[0]);
 }
 
-// Adds the sum of each row of a tile to `sums`, kLanes rows at a time.
-inline void add_row_sums(const Tile tile, Index rows, Index cols, Real* sums) {
-  for (Index row = 0; row < rows; row += kLanes) {
-    Vec partial[kLanes] = {};
-    for (Index col = 0; col < cols; col += kLanes) {
-      TORCHNN_UNROLL
-      for (Index i = 0; i < kLanes; ++i)
-        partial[i] += load(tile.at(std::min(row + i, rows - 1), col));
+// Adds the sum of each of a block's rows to `sums`. Its columns are best contiguous.
+inline void add_row_sums(const Matrix& block, Real* sums, Real* scratch) {
+  const Tile columns = read(block.transposed(), scratch);
+  for (Index row = 0; row < block.rows; row += kLanes) {
+    Vec even{}, odd{};
+    for (Index k = 0; k < block.cols; k += 2) {
+      even += load(columns.at(k, row));
+      if (k + 1 < block.cols) odd += load(columns.at(k + 1, row));
     }
-    add_lane_sums(partial, sums + row);
+    store(sums + row, load(sums + row) + (even + odd));
   }
 }
 
-// Computes one block of the output, of at most kBlockRows x kBlockCols.
-inline void multiply_block(const Product& job, Index row, Index col, Index rows, Index cols,
-                           const Matrix& next_right, Workspace& space) {
-  const Index depth = job.left.cols, step = even_part(depth, kBlockDepth, kLanes);
-  const Index panels = ceil_div(cols, kPanelCols), pitch = panels * kPanelCols;
-  const bool sums_rows = job.left_row_sums && col == 0;
-  const bool left_is_tile = job.left.dtype == kRealDtype && job.left.col_stride == 1 && !sums_rows;
-  const bool prefetches =
-      depth * (job.out.rows + job.out.cols) + job.out.rows * job.out.cols > 1 << 18;
-  if (sums_rows) std::fill_n(space.row_sums, padded(rows), 0);
+// One block of the output, of at most kBlockRows x kBlockCols.
+class BlockProduct {
+ public:
+  BlockProduct(const Product& job, Index row, Index col, Index rows, Index cols, Workspace& space)
+      : job_(job),
+        space_(space),
+        row_(row),
+        col_(col),
+        rows_(rows),
+        cols_(cols),
+        step_(even_part(job.left.cols, kBlockDepth, kLanes)) {}
 
-  for (Index k = 0; k < depth; k += step) {
-    const Index count = std::min(step, depth - k);
-    const bool is_last = k + step >= depth;
-    pack(job.right.block(k, col, count, cols), space.panels);
-    Prefetcher right_ahead, left_ahead, out_ahead;
-    if (prefetches) {
-      right_ahead = {is_last
-                         ? next_right
-                         : job.right.block(k + step, col, std::min(step, depth - k - step), cols),
-                     ceil_div(rows, kPanelRows) * panels};
+  void run() {
+    const Index depth = job_.left.cols;
+    const bool sums_rows = job_.left_row_sums && col_ == 0;
+    if (sums_rows) std::fill_n(space_.row_sums, padded(rows_), 0);
+    for (Index k = 0; k < depth; k += step_) {
+      const Index count = std::min(step_, depth - k);
+      pack(job_.right.block(k, col_, count, cols_), space_.panels);
+      for (Index strip = 0; strip < rows_; strip += kStripRows) {
+        const Matrix left =
+            job_.left.block(row_ + strip, k, std::min(kStripRows, rows_ - strip), count);
+        if (sums_rows) add_row_sums(left, space_.row_sums + strip, space_.strip);
+        multiply_strip(left, strip, k == 0, k + count == depth);
+      }
+    }
+    if (sums_rows) scatter({space_.row_sums, 0}, job_.left_row_sums.block(0, row_, 1, rows_));
+  }
+
+ private:
+  void multiply_strip(const Matrix& left, Index strip, bool is_first, bool is_last) {
+    // `left` is read where it lies, unless it must be widened or its elements are far apart.
+    Factors factors{left.at<Real>(0, 0), left.row_stride, left.col_stride, {}, left.cols};
+    if (left.dtype != kRealDtype || left.col_stride > kNearStride) {
+      gather(left, {space_.strip, padded(left.cols)});
+      factors = {space_.strip, padded(left.cols), 1, {}, left.cols};
     }
 
-    for (Index strip = 0; strip < rows; strip += kStripRows) {
-      const Index height = std::min(kStripRows, rows - strip);
-      const Matrix source = job.left.block(row + strip, k, height, count);
-      Tile left{source.at<Real>(0, 0), source.row_stride};
-      if (!left_is_tile) gather(source, left = {space.strip, padded(count)});
-      if (sums_rows) add_row_sums(left, height, count, space.row_sums + strip);
-      if (prefetches) {
-        const Index below = std::min(kStripRows, rows - strip - height);
-        const Index calls = ceil_div(height, kPanelRows) * panels;
-        left_ahead = {below
-                          ? job.left.block(row + strip + height, k, below, count)
-                          : job.left.block(row, is_last ? 0 : k + step, std::min(kStripRows, rows),
-                                           is_last ? 0 : std::min(step, depth - k - step)),
-                      calls};
+    // Whole panels can be written in place, so a ragged last one goes by itself.
+    const Index whole = cols_ % kLanes ? cols_ / kPanelCols * kPanelCols : cols_;
+    for (Index first = 0, cols; first < cols_; first += cols) {
+      cols = first < whole ? whole : cols_ - whole;
+      const auto part_of = [&](const Matrix& matrix) {
+        return matrix.block(row_ + strip, col_ + first, left.rows, cols);
+      };
+      // Sums wait here for the next block of depth. With none, the same rows serve every strip.
+      const Index pitch = round_up(cols_, kPanelCols);
+      const Tile sums{space_.sums + (is_first && is_last ? 0 : strip * pitch) + first, pitch};
+      Epilogue epilogue{sums, is_first ? Tile{} : sums, {}, false};
+      if (is_first && job_.addend)
+        epilogue.addend = read_operand(part_of(job_.addend), space_.operand);
+      if (!is_last) {
+        multiply_panels(factors, epilogue, left.rows, first, cols);
+        continue;
       }
 
-      for (Index r = 0; r < height; r += kPanelRows) {
-        const Index few = std::min(kPanelRows, height - r), top = row + strip + r;
-        // Sums wait in the workspace for the next block of depth. With no such block, the same
-        // few rows of it serve throughout and stay in cache.
-        const Tile sums{space.sums + (depth > step ? (strip + r) * pitch : 0), pitch};
-        if (prefetches && is_last) {
-          out_ahead = {(job.gate ? job.gate : job.out).block(top, col, few, cols), panels};
-        }
-        for (Index c = 0; c < cols; c += kPanelCols) {
-          right_ahead.advance(), left_ahead.advance(), out_ahead.advance();
-          const Index vectors = std::min(kPanelVectors, ceil_div(cols - c, kLanes));
-          kPanelKernels[(few - 1) * kPanelVectors + vectors - 1]({left.at(r, 0), left.pitch},
-                                                                 space.panels + c * count, count,
-                                                                 {sums.at(0, c), pitch}, k > 0);
-        }
-        if (is_last) finish(job, sums, top, col, few, cols, space);
+      const Matrix target = part_of(job_.out);
+      if (const Tile direct = tile_for(target, nullptr); direct.data) epilogue.out = direct;
+      const Tile gate = job_.gate ? read_operand(part_of(job_.gate), space_.operand) : Tile{};
+      if (job_.activation == Activation::relu)
+        epilogue.gate = gate, epilogue.rectifies = !gate.data;
+      multiply_panels(factors, epilogue, left.rows, first, cols);
+      if (job_.activation == Activation::sigmoid) {
+        activate(job_.activation, epilogue.out, gate, left.rows, cols);
       }
+      write(epilogue.out, target);
     }
   }
-  if (sums_rows) scatter({space.row_sums, 0}, job.left_row_sums.block(0, row, 1, rows));
-}
+
+  void multiply_panels(Factors factors, const Epilogue& epilogue, Index rows, Index first,
+                       Index cols) {
+    for (Index top = 0; top < rows; top += kPanelRows) {
+      const auto* kernels = &kPanelKernels[(std::min(kPanelRows, rows - top) - 1) * kPanelVectors];
+      for (Index col = 0; col < cols; col += kPanelCols) {
+        factors.panel = space_.panels + (first + col) * factors.depth;
+        kernels[std::min(kPanelCols - 1, cols - col - 1) / kLanes](factors, epilogue, top, col);
+      }
+      factors.left += kPanelRows * factors.row_stride;
+    }
+  }
+
+  const Product& job_;
+  Workspace& space_;
+  const Index row_, col_, rows_, cols_, step_;
+};
 
 // The same for a few rows of `left` and contiguous columns of `right`: plain dot products, kLanes
 // columns at a time, straight from the operands.
@@ -230,7 +264,11 @@ inline void dot_block(const Product& job, Index col, Index cols, Workspace& spac
   const Index rows = job.left.rows, depth = job.left.cols, whole = depth & -kLanes;
   const Index step = kStripRows * kBlockDepth / std::max(kFewRows, kLanes) & -kLanes;
   const Tile sums{space.sums, padded(cols)};
-  std::fill_n(sums.data, rows * sums.pitch, 0);
+  if (job.addend) {
+    gather(job.addend.block(0, col, rows, cols), sums);
+  } else {
+    std::fill_n(sums.data, rows * sums.pitch, 0);
+  }
   for (Index k = 0, count; k < depth; k += count) {
     count = k < whole ? std::min(step, whole - k) : depth - whole;
     const Tile left = read(job.left.block(0, k, rows, count), space.strip);
@@ -251,7 +289,11 @@ inline void dot_block(const Product& job, Index col, Index cols, Workspace& spac
       }
     }
   }
-  finish(job, sums, 0, col, rows, cols, space);
+  if (job.activation != Activation::none) {
+    const Tile gate = job.gate ? read(job.gate.block(0, col, rows, cols), space.operand) : Tile{};
+    activate(job.activation, sums, gate, rows, cols);
+  }
+  scatter(sums, job.out.block(0, col, rows, cols));
 }
 
 inline void multiply(const Product& job) {
@@ -278,10 +320,7 @@ inline void multiply(const Product& job) {
               dot_block(job, col, count, space);
               continue;
             }
-            const Index next = col + count < last ? col + count : first;
-            const Matrix next_right = job.right.block(0, next, std::min(depth, kBlockDepth),
-                                                      std::min(width, last - next));
-            multiply_block(job, row, col, std::min(height, bottom - row), count, next_right, space);
+            BlockProduct(job, row, col, std::min(height, bottom - row), count, space).run();
           }
         }
       });

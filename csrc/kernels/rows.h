@@ -34,14 +34,16 @@ struct Block {
   TORCHNN_INLINE Matrix line_of(const Stack& stack) const { return of(stack).transposed(); }
 };
 
-// Asks for the memory behind a window while the window is being computed on.
+// Asks for a window's worth of a tensor's memory during a loop over the window, so that memory and
+// arithmetic are busy at once.
 struct Lookahead {
-  std::uintptr_t address;
-  Index step;
+  std::uintptr_t base;
+  Index position_bytes, class_bytes;
 
-  TORCHNN_INLINE void advance() {
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-    address += step;
+  template <class Cursor>
+  TORCHNN_INLINE void operator()(Cursor at) const {
+    const std::uintptr_t address = base + at.position * position_bytes + at.klass * class_bytes;
+    __builtin_prefetch(reinterpret_cast<const void*>(address));
   }
 };
 
@@ -82,7 +84,9 @@ struct Window {
   }
   // Across, a tensor's own rows may be a power of two apart and evict each other, so are copied.
   TORCHNN_INLINE Tile tile_of(const Stack& stack, Scratch& scratch) const {
-    return kAlong ? tile_for(part_of(stack), scratch.data) : tile_in(scratch);
+    // A short pitch keeps the offsets within a tile to 32 bits.
+    const bool is_near = stack.first.row_stride < 1 << 20 || block.size == 1;
+    return kAlong && is_near ? tile_for(part_of(stack), scratch.data) : tile_in(scratch);
   }
   TORCHNN_INLINE Tile fetch(const Stack& stack, Scratch& scratch, Real pad) const {
     const Tile tile = tile_of(stack, scratch);
@@ -96,11 +100,23 @@ struct Window {
       std::fill(tile.at(position, classes), tile.at(position, padded(classes)), value);
     }
   }
-  TORCHNN_INLINE Lookahead lookahead(const Stack& stack) const {
-    const Matrix part = part_of(stack);
+  // For this window, or the one that comes `windows` after it.
+  TORCHNN_INLINE Lookahead lookahead(const Stack& stack, Index windows = 1) const {
+    const Matrix part = block.of(stack).block(0, first_class, block.size, classes);
     const Index bytes = itemsize(part.dtype);
-    return {reinterpret_cast<std::uintptr_t>(part.data) + block.size * classes * bytes,
-            kLanes * bytes};
+    const bool is_last = first_class + classes == stack.first.cols;
+    const Index next = is_last ? block.size * part.row_stride - first_class * part.col_stride
+                               : classes * part.col_stride;
+    // Across contiguous classes, a vector's worth of memory goes by with each class.
+    const Index class_stride = !kAlong && part.col_stride == 1 ? kLanes : part.col_stride;
+    return {reinterpret_cast<std::uintptr_t>(part.data) + windows * next * bytes,
+            part.row_stride * bytes, class_stride * bytes};
+  }
+  // Where each of kLanes positions has its class `klass` in a tile.
+  TORCHNN_INLINE Ints offsets(Tile tile, Index position, Ints klass) const {
+    const Ints positions = __builtin_convertvector(lane_numbers(Lanes{}), Ints) + Int(position);
+    const Bits row = Bits(kAlong ? positions : klass), col = Bits(kAlong ? klass : positions);
+    return Ints(row * std::make_unsigned_t<Int>(tile.pitch) + col);
   }
 
   // ---- Loops. Each calls `function` once with every Cursor.
@@ -195,7 +211,7 @@ struct Normalizer {
   TORCHNN_INLINE void scan(const Part& window, Tile z, Lookahead ahead, const Keep& keep) {
     window.maximum(max, [&](auto at) { return at(z); });
     window.sum(sum, [&](auto at) {
-      ahead.advance();
+      ahead(at);
       const Vec e = exp(at(z) - at(max));
       keep(at, e);
       return e;

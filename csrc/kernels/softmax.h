@@ -16,7 +16,9 @@ inline void softmax_forward(const Softmax& job) {
       const auto window = span.window();
       const Tile z = window.fetch(input, z_scratch, -kInfinity);
       const Tile p = window.tile_of(output, z_scratch);
-      normalizer.scan(window, z, window.lookahead(input), [&](auto at, Vec e) { at.set(p, e); });
+      const Lookahead result = window.lookahead(output, 0);
+      normalizer.scan(window, z, window.lookahead(input),
+                      [&](auto at, Vec e) { result(at), at.set(p, e); });
       invert_sums();
       window.each([&](auto at) { at.set(p, at(p) * at(normalizer.sum)); });
       return window.put(p, output);

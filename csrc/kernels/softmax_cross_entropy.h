@@ -30,9 +30,9 @@ struct LossSummary : Normalizer {
 
 // A block's labels. Probability targets have none, and every position is kept.
 struct Labels {
-  Index klass[kBlock];  // counted from this shard's first class
-  PerPosition gain;     // q at the label, less the spread
-  PerPosition kept;     // 1, or 0 if ignored
+  Ints klass[kBlock / kLanes];  // among all classes; 0 if ignored
+  PerPosition gain;             // q at the label, less the spread
+  PerPosition kept;             // 1, or 0 if ignored
   Index kept_count;
   double weight;  // what the block adds to the mean's divisor
   bool in_range;
@@ -157,10 +157,15 @@ class LossPass {
           window.sum(summary.mass, q);
           window.sum(summary.cost, [&](auto at) { return weigh(q(at), at(summary.max) - at(z)); });
         });
-    each_label(window, labels, [&](auto at, Real gain) {
-      summary.mass[at.position] += gain;
-      summary.cost[at.position] += gain * (summary.max[at.position] - *at.in(z));
-    });
+    if (!has_labels_) return;
+    const Spots spots = locate(window, labels, z);
+    PerPosition picked;
+    for (Index p = 0; p < window.block.size; ++p) picked[p] = z.data[spots.offset[p]];
+    for (Index p = 0; p < window.block.size; p += kLanes) {
+      const Vec gain = spots.gain.from(p), shortfall = summary.max.from(p) - picked.from(p);
+      summary.mass.set(p, summary.mass.from(p) + gain);
+      summary.cost.set(p, summary.cost.from(p) + weigh(gain, shortfall));
+    }
   }
 
   template <class Classes>
@@ -182,9 +187,9 @@ class LossPass {
       const Tile out = window.tile_of(grad_logits, scratch[is_reshaped_]);
       if (labels.kept_count > 0) {
         const Tile z = fetch_logits(window, scratch[0]);
-        Lookahead ahead = window.lookahead(logits_);
+        const Lookahead next = window.lookahead(logits_), result = window.lookahead(grad_logits, 0);
         const auto pull = [&](auto at) {
-          ahead.advance();
+          next(at), result(at);
           return at(factor) * exp(at(z) - at(summary.max));
         };
         with_spread_weights(
@@ -192,8 +197,13 @@ class LossPass {
             [&](const auto& q) {
               window.each([&](auto at) { at.set(out, pull(at) - at(upstream) * q(at)); });
             });
-        each_label(window, labels,
-                   [&](auto at, Real gain) { *at.in(out) -= upstream[at.position] * gain; });
+        if (has_labels_) {
+          Spots spots = locate(window, labels, out);
+          for (Index p = 0; p < block.size; p += kLanes) {
+            spots.gain.set(p, weigh(spots.gain.from(p), upstream.from(p)));
+          }
+          for (Index p = 0; p < block.size; ++p) out.data[spots.offset[p]] -= spots.gain[p];
+        }
         if (is_reshaped_) apply_slope(window, z, out);
       }
       if (labels.kept_count < block.size) {
@@ -207,47 +217,58 @@ class LossPass {
 
   void read_labels(const Block& block, Labels& labels) const {
     const Index size = block.size;
-    for (Index p = 0; p < size; p += kLanes) {
-      labels.kept.set(p, first_lanes(size - p) ? splat(1) : Vec{});
+    if (!has_labels_) {
+      for (Index p = 0; p < size; p += kLanes) {
+        labels.kept.set(p, first_lanes(size - p) ? splat(1) : Vec{});
+      }
+      labels.kept_count = size, labels.weight = double(size), labels.in_range = true;
+      return;
     }
-    labels.kept_count = size, labels.weight = double(size), labels.in_range = true;
-    if (!has_labels_) return;
 
     const Matrix source = block.of(target_);
-    const Index total = job_.total_classes, first = job_.first_class, ignored = job_.ignore_index;
-    const Real* weights = weights_.empty() ? nullptr : weights_.data();
-    const Real gain = Real(1 - job_.label_smoothing);
-    Index kept_count = 0, strays = 0;
-    for (Index p = 0; p < size; ++p) {
-      const Index label = *source.at<Index>(p, 0);
-      const bool kept = (label != ignored) & is_class(label, total);
-      strays += (label != ignored) & !kept;
-      kept_count += kept;
-      labels.klass[p] = (label & -Index(kept)) - first;
-      labels.kept[p] = kept;
+    const Index* given = source.at<Index>(0, 0);
+    Index copy[kBlock];
+    if (source.row_stride != 1 || size % kLanes) {
+      for (Index p = 0; p < size; ++p) copy[p] = *source.at<Index>(p, 0);
+      std::fill(copy + size, copy + padded(size), job_.ignore_index);
+      given = copy;
     }
-    labels.gain = labels.kept;
-    for (Index p = 0; weights && p < size; ++p) labels.gain[p] = weights[labels.klass[p] + first];
-    Vec weight{};
+    Vec kept_count{}, strays{}, total_weight{};
     for (Index p = 0; p < size; p += kLanes) {
-      const Vec w = labels.kept.from(p) != 0 ? labels.gain.from(p) : Vec{};
-      weight += w;
-      labels.gain.set(p, gain * w);
+      const WideInts label = WideInts::at(given + p);
+      const Ints counts = ~label.equals(job_.ignore_index);
+      const Ints kept = counts & label.is_below(job_.total_classes), klass = label.low & kept;
+      Vec weight = kept ? splat(1) : Vec{};
+      labels.klass[p / kLanes] = klass;
+      labels.kept.set(p, weight);
+      kept_count += weight;
+      strays += counts ^ kept ? splat(1) : Vec{};
+      if (!weights_.empty()) weight = kept ? look_up(weights_.data(), klass, Lanes{}) : Vec{};
+      total_weight += weight;
+      labels.gain.set(p, Real(1 - job_.label_smoothing) * weight);
     }
-    labels.kept_count = kept_count, labels.weight = sum_lanes(weight)[0];
-    labels.in_range = strays == 0;
+    labels.kept_count = Index(sum_lanes(kept_count)[0]);
+    labels.weight = sum_lanes(total_weight)[0];
+    labels.in_range = sum_lanes(strays)[0] == 0;
   }
 
-  // Calls function(cursor, gain) at each label that lies in the window.
-  template <class Part, class Function>
-  TORCHNN_INLINE void each_label(const Part& window, const Labels& labels,
-                                 const Function& function) const {
-    for (Index p = 0; has_labels_ && p < window.block.size; ++p) {
-      const Index klass = labels.klass[p] - window.first_class;
-      const Real gain = labels.gain.data[p];
-      if (is_class(klass, window.classes) && gain != 0)
-        function(typename Part::Cursor{p, klass}, gain);
+  // Where the labels lie in a window's tile. One that lies outside has a gain of 0.
+  struct Spots {
+    Int offset[kBlock];
+    PerPosition gain;
+  };
+
+  template <class Part>
+  TORCHNN_INLINE Spots locate(const Part& window, const Labels& labels, Tile tile) const {
+    Spots spots;
+    for (Index p = 0; p < window.block.size; p += kLanes) {
+      const Ints klass = labels.klass[p / kLanes] - Int(job_.first_class + window.first_class);
+      const Ints inside = (klass >= 0) & (klass < Int(window.classes));
+      const Ints offsets = window.offsets(tile, p, klass & inside);
+      std::memcpy(spots.offset + p, &offsets, sizeof offsets);
+      spots.gain.set(p, inside ? labels.gain.from(p) : Vec{});
     }
+    return spots;
   }
 
   // Calls with(q), where q(cursor) is the part of the weights that is not on a label, or without()
