@@ -59,11 +59,6 @@ def training_step(forward: Callable[[], Tensor], leaves: Sequence[Tensor]) -> St
         output.backward(upstream)
         return [output, leaves[0].grad]
 
-    def release() -> None:
-        for leaf in leaves:
-            leaf.grad = None
-
-    step.release = release
     return step
 
 
@@ -145,7 +140,8 @@ def hardware(device: str) -> str:
     if cpuinfo.exists():
         rows = (line.partition(":") for line in cpuinfo.read_text().splitlines())
         facts = {key.strip(): value.strip() for key, _, value in rows}
-        name = f"{facts.get('model name')} (family {facts.get('cpu family')}, model {facts.get('model')})"
+        name, family, model = (facts.get(key) for key in ("model name", "cpu family", "model"))
+        name = f"{name} (family {family}, model {model})"
     info = torchnn.build_info()
     settings = ("THP_MEM_ALLOC_ENABLE", "ATEN_CPU_CAPABILITY")
     return ", ".join(

@@ -11,9 +11,8 @@ from torchnn.dtypes import COMPUTE_DTYPE, autocast, autocast_dtype, computable_w
 from torchnn.extension import _C
 from torchnn.options import LossOptions
 
-
-# Reading a tensor's attributes from Python takes longer than a small kernel. These three say, in one
-# call, that the usual arguments have come and that the checks below would find nothing.
+# Reading a tensor's attributes from Python takes longer than a small kernel. These three say in
+# one call that the usual arguments have come and that the checks below would find nothing.
 
 
 def are_alike(*tensors: Tensor) -> bool:
@@ -28,6 +27,11 @@ def are_layers(input: Tensor, *parameters: Tensor | None) -> bool:
     if is_dynamo_compiling() or is_autocast_enabled("cpu"):
         return False
     return _C.are_layers(input, *parameters)
+
+
+def is_distributed(*tensors: object) -> bool:
+    """Whether any is a DTensor, asked without the slow import of its class."""
+    return any(type(tensor).__name__ == "DTensor" for tensor in tensors)
 
 
 def is_irregular(tensor: object) -> bool:
@@ -132,7 +136,7 @@ def class_weight(
     """The class weights, and what a kind of target rules out."""
     if not has_labels and options.ignore_index >= 0:
         raise ValueError(
-            f"ignore_index={options.ignore_index} needs class labels, but target holds probabilities"
+            f"ignore_index={options.ignore_index} needs class labels, not probabilities"
         )
     if weight is None:
         return None

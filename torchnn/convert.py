@@ -1,5 +1,6 @@
 """Adoption in one line: turns the `torch.nn` layers of a model into torchnn's."""
 
+from numbers import Real
 from typing import Any, TypeVar
 
 from torch import nn
@@ -32,7 +33,8 @@ def _behaves_the_same(module: Any, ours: type[nn.Module]) -> bool:
         return False
     if ours in (modules.SquaredError, modules.SoftmaxCrossEntropy, modules.DenseCrossEntropy):
         smoothing = getattr(module, "label_smoothing", 0)
-        return module.reduction in ("mean", "sum", "none") and 0 <= smoothing <= 1
+        is_valid = isinstance(smoothing, Real) and 0 <= float(smoothing) <= 1
+        return is_valid and module.reduction in ("mean", "sum", "none")
     return True
 
 

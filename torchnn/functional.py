@@ -3,6 +3,7 @@
 `torch.fx.wrap` makes each one node of a symbolic trace, as PyTorch's own functions are.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torchnn.backends.reference import as_rows
 from torchnn.dtypes import COMPUTE_DTYPE, autocast, autocast_dtype, computable_with
 from torchnn.internals import is_intercepted, is_view
 from torchnn.ops.function import run
-from torchnn.options import as_integer, check_eps, check_reduction, loss_options
+from torchnn.options import LossOptions, as_integer, check_eps, check_reduction, loss_options
 
 __all__ = [
     "accuracy",
@@ -112,7 +113,7 @@ def squared_error(input: Tensor, target: Tensor, *, reduction: str = "mean") -> 
         checks.beside("target", target, input)
         if input.shape != target.shape:
             raise ValueError(
-                f"target must have the input's shape {tuple(input.shape)}, got {tuple(target.shape)}"
+                f"target must have input's shape {tuple(input.shape)}, got {tuple(target.shape)}"
             )
         dtype = torch.promote_types(input.dtype, target.dtype)
         input, target = input.to(dtype), target.to(dtype)
@@ -158,12 +159,23 @@ def softmax_cross_entropy(
     if weight is None and checks.are_rows_and_labels(input, target):
         return _rounded(ops.SoftmaxCrossEntropyFunction.apply(input, target, None, options), input)
     checks.floating("input", input)
+    if checks.is_distributed(input, target, weight):
+        from torchnn import sharding
+
+        return sharding.softmax_cross_entropy(partial(_loss, options), input, target, weight)
+    return _loss(options, input, target, weight)
+
+
+def _loss(
+    options: LossOptions, input: Tensor, target: Tensor, weight: Tensor | None, shard: Any = None
+) -> Tensor:
     logits, target = checks.classification(input, target)
     has_labels = target.dim() < logits.dim()
-    weight = checks.class_weight(weight, input, logits.shape[1], has_labels, options)
+    classes = logits.shape[1] if shard is None else shard.total_classes
+    weight = checks.class_weight(weight, input, classes, has_labels, options)
     target = target if has_labels else computable_with(target, input.dtype)
-    loss = run(ops.SoftmaxCrossEntropyFunction, logits, target, weight, options)
-    return _as_given(loss, input, reduction)
+    loss = run(ops.SoftmaxCrossEntropyFunction, logits, target, weight, options, shard)
+    return _as_given(loss, input, options.reduction)
 
 
 @wrap
@@ -191,20 +203,39 @@ def dense_cross_entropy(
     layer = input, linear_weight, linear_bias
     if not checks.are_layers(*layer):
         input, linear_weight, linear_bias = checks.layers(*layer, prefix="linear_")
-    classes, batch = linear_weight.shape[0], input.shape[:-1]
-    target = checks.target(target, input, (*batch, classes), batch)
-    has_labels = target.dim() == len(batch)
-    weight = checks.class_weight(weight, input, classes, has_labels, options)
+    tensors = input, linear_weight, linear_bias, target, weight
+    if checks.is_distributed(*tensors):
+        from torchnn import sharding
 
-    rows = input
-    if len(batch) != 1:
+        return sharding.dense_cross_entropy(partial(_head, options, return_predictions), *tensors)
+    return _head(options, bool(return_predictions), *tensors)
+
+
+def _head(
+    options: LossOptions,
+    predicts: bool,
+    input: Tensor,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    target: Tensor,
+    weight: Tensor | None,
+    shard: Any = None,
+) -> Any:
+    rows, is_flat = input, weight is None and checks.are_rows_and_labels(input, target)
+    if not is_flat:
+        classes, batch = linear_weight.shape[0], input.shape[:-1]
+        target = checks.target(target, input, (*batch, classes), batch)
+        has_labels = target.dim() == len(batch)
+        classes = classes if shard is None else shard.total_classes
+        weight = checks.class_weight(weight, input, classes, has_labels, options)
         rows, target = as_rows(input), target.reshape(-1) if has_labels else as_rows(target)
-    arguments = (rows, linear_weight, linear_bias, target, weight, options, return_predictions)
+
+    arguments = rows, linear_weight, linear_bias, target, weight, options, predicts, shard
     result = run(ops.DenseCrossEntropyFunction, *arguments)
-    loss = _rounded(result[0] if return_predictions else result, input)
-    if reduction == "none" and len(batch) != 1:
-        loss = loss.reshape(batch)
-    return (loss, result[1].reshape(batch)) if return_predictions else loss
+    loss = _rounded(result[0] if predicts else result, input)
+    if options.reduction == "none" and not is_flat:
+        loss = loss.reshape(input.shape[:-1])
+    return (loss, result[1].reshape(input.shape[:-1])) if predicts else loss
 
 
 @wrap

@@ -5,6 +5,7 @@ sends the call down a slower path that is right in any case.
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from operator import attrgetter
 from typing import Any
 
@@ -27,12 +28,14 @@ _functorch_is_active = _find("_C._are_functorch_transforms_active", lambda: True
 _dispatch_mode_count = _find("_C._len_torch_dispatch_stack", lambda: 1)
 _has_function_mode = _find("_C._is_torch_function_mode_enabled", lambda: True)
 _knows_dual_level = _find("autograd.forward_ad._current_level", None) is not None
+_pre_dispatch_mode_count = _find("_ops._len_torch_dispatch_stack_pre_dispatch", lambda: 1)
+_transform_stack = _find("_C._functorch.get_interpreter_stack", lambda: None)
 _is_jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
 _clear_saved = _find("_C._FunctionBase.maybe_clear_saved_tensors", lambda ctx: None)
 has_global_hooks = _find("nn.modules.module._has_any_global_hook", lambda: True)
 
 # `with forward_mode(True):` lets an outer forward-mode transform see the operations inside.
-forward_mode = _find("autograd.forward_ad._set_fwd_grad_enabled", None)
+forward_mode = _find("autograd.forward_ad._set_fwd_grad_enabled", nullcontext)
 
 # The tensors with which torch.compile traces. They stand for plain ones.
 TRACING_TENSORS = (
@@ -46,13 +49,18 @@ def is_transformed() -> bool:
     return _functorch_is_active() or not _knows_dual_level or forward_ad._current_level >= 0
 
 
+def is_functionalizing() -> bool:
+    """Whether `torch.func.functionalize` is at work, which takes no autograd.Function."""
+    return any(level.key().name == "Functionalize" for level in _transform_stack() or ())
+
+
 def is_intercepted() -> bool:
     """Whether a transform, a tracer or another mode expects to see each operation."""
     return (
         is_dynamo_compiling()
         or is_transformed()
         or _dispatch_mode_count() > 0
-        or _has_function_mode()
+        or (_has_function_mode() and _pre_dispatch_mode_count() > 0)
         or _is_jit_tracing()
     )
 
@@ -70,7 +78,7 @@ def shorten_backward(function: Any) -> None:
 
 def release_saved_tensors(ctx: Any) -> None:
     """Lets go of a node's saved tensors during its backward pass, unless the graph is retained."""
-    if isinstance(ctx, torch.autograd.function.FunctionCtx):
+    if not is_dynamo_compiling() and isinstance(ctx, torch.autograd.function.FunctionCtx):
         _clear_saved(ctx)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchnn import functional as F
-from torchnn.internals import buffer, weight_and_bias
+from torchnn.internals import buffer, is_customized, weight_and_bias
 from torchnn.options import as_integer, check_eps, check_reduction, loss_options
 
 
@@ -163,6 +163,8 @@ class DenseCrossEntropy(_SoftmaxLoss):
         self.linear = Dense(in_features, num_classes, bias, device, dtype)
 
     def forward(self, input: Tensor, target: Tensor, *, return_predictions: bool = False) -> Any:
+        if not _is_only_a_product(self.linear):
+            return self._through_logits(self.linear(input), target, return_predictions)
         weight, bias = weight_and_bias(self.linear)
         return F.dense_cross_entropy(
             input,
@@ -172,3 +174,29 @@ class DenseCrossEntropy(_SoftmaxLoss):
             return_predictions=return_predictions,
             **self._options(),
         )
+
+    def _through_logits(self, logits: Tensor, target: Tensor, return_predictions: bool) -> Any:
+        class_dim = min(1, logits.dim() - 1)
+        is_scores = getattr(target, "shape", None) == logits.shape
+        loss = F.softmax_cross_entropy(
+            logits.movedim(-1, class_dim),
+            target.movedim(-1, class_dim) if is_scores else target,
+            **self._options(),
+        )
+        if not return_predictions:
+            return loss
+        best = (logits * self.logit_scale).argmax(-1)
+        return loss, best if is_scores else best.masked_fill(
+            target.long() == self.ignore_index, self.ignore_index
+        )
+
+
+def _is_only_a_product(linear: nn.Module) -> bool:
+    """Whether a layer's weights may stand in for a call: it has no hook, adapter or FSDP on it."""
+    if type(linear).forward not in (Dense.forward, nn.Linear.forward):
+        return False
+    if not is_customized(linear):
+        return True
+    # The hooks of ColwiseParallel only wrap tensors, which the sharded loss does for itself.
+    is_split = any(place.is_shard(0) for place in getattr(linear.weight, "placements", ()))
+    return is_split and not hasattr(linear, "unshard")

@@ -11,14 +11,13 @@ from torchnn.modules import Dense, ReLU, Sigmoid
 from torchnn.ops.function import run
 
 # What a child may be fused as, and the `forward` that its class must still have.
-_FUSIBLE = {
-    kind: (role, kind.forward)
-    for role, kinds in {
-        "dense": (Dense, nn.Linear),
-        "relu": (ReLU, nn.ReLU),
-        "sigmoid": (Sigmoid, nn.Sigmoid),
-    }.items()
-    for kind in kinds
+_FUSIBLE: dict[type, tuple[str, Any]] = {
+    Dense: ("dense", Dense.forward),
+    ReLU: ("relu", ReLU.forward),
+    Sigmoid: ("sigmoid", Sigmoid.forward),
+    nn.Linear: ("dense", nn.Linear.forward),
+    nn.ReLU: ("relu", nn.ReLU.forward),
+    nn.Sigmoid: ("sigmoid", nn.Sigmoid.forward),
 }
 
 
@@ -42,7 +41,7 @@ class Sequential(nn.Sequential):
         activations: list[str] = []
         for child in self:
             kind = type(child)
-            role, forward = _FUSIBLE.get(kind, (None, None))
+            role, forward = _FUSIBLE.get(kind, ("", None))
             if kind.forward is not forward or is_customized(child):
                 pass
             elif role == "dense":

@@ -146,20 +146,24 @@ struct Window {
     const Index positions = block.size, count = classes;
     if (kAlong) result.set((positions - 1) & -kLanes, Vec{});
     for (Index position = 0; position < positions; position += kPositionStep) {
-      // Four running values hide the latency of each, and shorten the chains of rounding errors.
+      // Four running values hide the latency of each. Short runs keep rounding errors from piling
+      // up, which they would do in step when the terms are equal, as under label smoothing.
       const Vec start = splat(kMaximum ? kLowest : 0);
-      Vec partial[4] = {start, start, start, start};
-      Index klass = 0;
-      for (; klass + 3 * kClassStep < count; klass += 4 * kClassStep) {
-        TORCHNN_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          partial[i] = join(partial[i], function(Cursor{position, klass + i * kClassStep}));
+      Vec all = start;
+      for (Index klass = 0; klass < count;) {
+        const Index stop = std::min(count, klass + 64 * kClassStep);
+        Vec partial[4] = {start, start, start, start};
+        for (; klass + 3 * kClassStep < stop; klass += 4 * kClassStep) {
+          TORCHNN_UNROLL
+          for (int i = 0; i < 4; ++i) {
+            partial[i] = join(partial[i], function(Cursor{position, klass + i * kClassStep}));
+          }
         }
+        for (; klass < stop; klass += kClassStep) {
+          partial[3] = join(partial[3], function(Cursor{position, klass}));
+        }
+        all = join(all, join(join(partial[0], partial[1]), join(partial[2], partial[3])));
       }
-      for (; klass < count; klass += kClassStep) {
-        partial[3] = join(partial[3], function(Cursor{position, klass}));
-      }
-      const Vec all = join(join(partial[0], partial[1]), join(partial[2], partial[3]));
       if (kAlong) {
         result[position] = (kMaximum ? max_lanes(all) : sum_lanes(all))[0];
       } else {

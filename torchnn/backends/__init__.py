@@ -5,6 +5,7 @@ Reference     the formulas in differentiable torch ops; right for every tensor
   Eager       plain tensors on any device: writes in place, and takes the logits in chunks
     Cpu       the C++ kernels
     Cuda      the Triton kernels
+    ClassSharded  either of those on each rank's share of the classes
 """
 
 from functools import cache
@@ -51,6 +52,10 @@ def choose_by_device(*tensors: Tensor | None) -> Reference:
     return _cuda() if first.is_cuda else eager
 
 
+def has_loss_kernel(device: torch.device) -> bool:
+    return device.type == "cpu" or (device.type == "cuda" and _cuda() is not eager)
+
+
 def is_recording_for_export() -> bool:
     """Whether a program is being recorded that should run without torchnn."""
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
@@ -68,7 +73,7 @@ def _are(types: tuple[type, ...], tensors: tuple[Tensor | None, ...]) -> bool:
 
 def _holds_its_values(tensor: Tensor) -> bool:
     try:
-        return tensor.data_ptr() != 0 and not tensor.is_neg()
+        return tensor.numel() > 0 and tensor.data_ptr() != 0 and not tensor.is_neg()
     except RuntimeError:  # a wrapper with no memory of its own
         return False
 

@@ -1,6 +1,7 @@
 """The C++ kernels, and the rule for when a matrix product goes to torch's libraries instead."""
 
 from collections.abc import Sequence
+from math import isnan
 from typing import Any
 
 import torch
@@ -140,7 +141,9 @@ class Cpu(Eager):
     def categorical_cross_entropy(
         self, p: Tensor, target: Tensor, reduction: str, eps: float
     ) -> Tensor:
-        low, high = (bound.item() for bound in p.aminmax())
+        low, high = map(float, p.detach().aminmax())
+        if isnan(low):
+            low, high = map(float, p.detach().nan_to_num(0.5).aminmax())
         if low < -0.01 or high > 1.01:
             raise ValueError(
                 f"input must hold probabilities, but ranges from {low:.3g} to {high:.3g}. "

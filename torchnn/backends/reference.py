@@ -5,6 +5,7 @@ tensor subclasses, `torch.func` and second derivatives, and defines what the ker
 """
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -35,13 +36,12 @@ class HeadResult(NamedTuple):
 
 def as_rows(tensor: Tensor) -> Tensor:
     """(..., features) as (rows, features)."""
-    return tensor.unsqueeze(0) if tensor.dim() == 1 else tensor.flatten(0, -2)
+    return tensor if tensor.ndim == 2 else tensor.reshape(prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
-def predict(logits: Tensor, target: Tensor, options: LossOptions) -> Tensor:
-    """The likeliest class of each row, and `ignore_index` for an ignored one."""
-    best = logits.argmin(1) if options.logit_scale < 0 else logits.argmax(1)
-    return best if target.dim() == 2 else torch.where(target == options.ignore_index, target, best)
+def without_ignored_rows(x: Tensor, target: Tensor, options: LossOptions) -> Tensor:
+    """Zeroes them, so that a NaN in one does not reach the weight's gradient."""
+    return x if target.dim() == 2 else torch.where((target != options.ignore_index)[:, None], x, 0)
 
 
 class Reference:
@@ -64,7 +64,7 @@ class Reference:
         return (grad * ((1 - wide) * wide)).to(y.dtype)
 
     def step(self, x: Tensor) -> Tensor:
-        return (x > 0).to(x.dtype)
+        return x.sign().clamp_min(0)  # the sign of NaN is 0
 
     def activate(self, activation: str, x: Tensor) -> Tensor:
         return x if activation == "none" else getattr(self, activation)(x)
@@ -185,11 +185,19 @@ class Reference:
 
     # ---- Dense and the softmax loss together.
 
+    def predict(self, logits: Tensor, options: LossOptions) -> Tensor:
+        """The likeliest class of each row."""
+        return logits.argmin(1) if options.logit_scale < 0 else logits.argmax(1)
+
+    def predict_kept(self, logits: Tensor, target: Tensor, options: LossOptions) -> Tensor:
+        best = self.predict(logits, options)
+        return (
+            best if target.dim() == 2 else torch.where(target == options.ignore_index, target, best)
+        )
+
     def head_formula(self, head: Head, options: LossOptions) -> tuple[Tensor, Tensor, LossFormula]:
         """The input with ignored rows zeroed, its logits, and their loss."""
-        x = head.input
-        if head.target.dim() == 1:
-            x = torch.where((head.target != options.ignore_index).unsqueeze(1), x, 0)
+        x = without_ignored_rows(head.input, head.target, options)
         logits = self.dense(x, head.linear_weight, head.linear_bias)
         return x, logits, LossFormula(logits, head.target, head.weight, options)
 
@@ -201,14 +209,15 @@ class Reference:
         needs: Sequence[bool],
         grad: Tensor | None,
     ) -> HeadResult:
-        """The loss, and the gradients that `needs` asks for under the upstream `grad` (None is 1)."""
+        """The loss, and the gradients that `needs` asks for. `grad` is upstream; None is 1."""
         x, logits, formula = self.head_formula(head, options)
         loss = formula.loss()
         grads: Grads = (None, None, None)
         if any(needs):
             grad_logits = formula.grad_logits(torch.ones_like(loss) if grad is None else grad)
             grads = self.dense_backward(grad_logits.to(x.dtype), x, head.linear_weight, needs)
-        return HeadResult(loss, predict(logits, head.target, options) if predicts else None, grads)
+        predictions = self.predict_kept(logits, head.target, options) if predicts else None
+        return HeadResult(loss, predictions, grads)
 
 
 reference = Reference()

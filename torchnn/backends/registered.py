@@ -12,9 +12,10 @@ from torch import Tensor
 
 from torchnn.backends import choose_by_device
 from torchnn.backends.cpu import cpu
-from torchnn.backends.eager import allocate_loss
+from torchnn.backends.eager import allocate_statistics
 from torchnn.backends.reference import Grads, Head, HeadResult, Reference
 from torchnn.dtypes import COMPUTE_DTYPE
+from torchnn.internals import TRACING_TENSORS
 from torchnn.options import LossOptions
 
 _library = torch.library.Library("torchnn", "DEF")
@@ -27,7 +28,7 @@ Results = Callable[..., Sequence[Any]]
 
 
 def _register(name: str, arguments: str, compute: Results) -> Callable[[Results], Any]:
-    """Defines an op by `compute(backend, *args)` and the decorated function, which allocates results.
+    """Defines an op by `compute(backend, *args)`. The decorated function allocates its results.
 
     Both list the results with None for those not asked for; the op returns the others.
     """
@@ -57,6 +58,11 @@ def _laid_out_like(result: Tensor | None, promised: Tensor | None) -> Tensor | N
         return promised
     matches = result.stride() == promised.stride() and result.dtype is promised.dtype
     return result if matches else promised.copy_(result)
+
+
+def _allocate_loss(scores: Tensor, reduction: str) -> Tensor:
+    shape = (scores.shape[0], *scores.shape[2:]) if reduction == "none" else ()
+    return scores.new_empty(shape, dtype=COMPUTE_DTYPE[scores.dtype])
 
 
 def _with_gaps(results: Sequence[Tensor], present: Sequence[bool]) -> list[Any]:
@@ -106,7 +112,7 @@ def _dense_backward(grad: Tensor, x: Any, weight: Any, needs: Sequence[bool], _:
     lambda backend, *args: [backend.categorical_cross_entropy(*args).contiguous()],
 )
 def _categorical_cross_entropy(p: Tensor, target: Tensor, reduction: str, _: float) -> list[Tensor]:
-    return [allocate_loss(p, LossOptions(reduction=reduction), keep=False)[0]]
+    return [_allocate_loss(p, reduction)]
 
 
 @_register(
@@ -117,7 +123,7 @@ def _categorical_cross_entropy(p: Tensor, target: Tensor, reduction: str, _: flo
     ),
 )
 def _loss(logits: Tensor, target: Tensor, weight: Any, keep: bool, *options: Any) -> Grads:
-    return allocate_loss(logits, LossOptions(*options), keep)
+    return (_allocate_loss(logits, options[1]), allocate_statistics(logits) if keep else None)
 
 
 @_register(
@@ -146,12 +152,17 @@ def _head(input: Tensor, linear_weight: Tensor, *args: Any) -> Grads:
     predicts, needs, options = args[3], args[4], LossOptions(*args[6:])
     wide = COMPUTE_DTYPE[input.dtype]
     return (
-        allocate_loss(input, options, keep=False)[0],
+        _allocate_loss(input, options.reduction),
         input.new_empty(input.shape[0], dtype=torch.int64) if predicts else None,
         input.new_empty(input.shape) if needs[0] else None,
         input.new_empty(linear_weight.shape, dtype=wide) if needs[1] else None,
         input.new_empty(linear_weight.shape[0], dtype=wide) if needs[2] else None,
     )
+
+
+def _is_compiling_for_cpu(tensor: Tensor) -> bool:
+    """Modes that watch real tensors count or cache products, and are best shown torch's own."""
+    return tensor.is_cpu and type(tensor) in TRACING_TENSORS
 
 
 class Registered(Reference):
@@ -168,14 +179,14 @@ class Registered(Reference):
     def dense(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str = "none"
     ) -> Tensor:
-        if not x.is_cpu:
+        if not _is_compiling_for_cpu(x):
             return super().dense(x, weight, bias, activation)
         return _dense(x, weight, bias, activation)[0]
 
     def dense_backward(
         self, grad: Tensor, x: Any, weight: Any, needs: Sequence[bool], x_activation: str = "none"
     ) -> Grads:
-        if not grad.is_cpu:
+        if not _is_compiling_for_cpu(grad):
             return super().dense_backward(grad, x, weight, needs, x_activation)
         return _with_gaps(_dense_backward(grad, x, weight, needs, x_activation), needs)
 

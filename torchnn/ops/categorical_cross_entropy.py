@@ -42,7 +42,7 @@ class CategoricalCrossEntropyFunction(Function):
             at_labels = grad * _log_and_slope(p.gather(1, labels), ctx.eps)[1]
             return torch.zeros_like(p).scatter(1, labels, at_labels.to(p.dtype)), None, None, None
         log, slope = _log_and_slope(p, ctx.eps)
-        return grad * target * slope, grad * log if ctx.needs_input_grad[1] else None, None, None
+        return grad * (target * slope), grad * log if ctx.needs_input_grad[1] else None, None, None
 
     @staticmethod
     def jvp(ctx: Any, p_dot: Tensor, target_dot: Tensor, *_: None) -> Tensor:

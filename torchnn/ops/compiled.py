@@ -1,7 +1,7 @@
 """Tells Dynamo to put each op in its graph whole, for the next stage to trace.
 
-Dynamo itself refuses a Function that has a `jvp`. The next stage runs `forward` and `backward` on
-stand-in tensors, for which the registered back end is chosen.
+Dynamo can trace a Function by itself, but then not under `torch.func`. The next stage calls `apply`
+on stand-in tensors, for which the registered back end is chosen.
 """
 
 import torch

@@ -44,9 +44,11 @@ class DenseCrossEntropyFunction(Function):
         weight: Tensor | None = None,
         options: LossOptions = DEFAULT_OPTIONS,
         predicts: bool = False,
+        shard: Any = None,
     ) -> Any:
         head = Head(x, linear_weight, linear_bias, target, weight)
-        backend = choose(*head)
+        ctx.choose = choose if shard is None else shard.choose
+        backend = ctx.choose(*head)
         needs = ctx.needs_input_grad[:3]
         # Float16 gradients must wait for the loss scale, or they underflow.
         is_early = (
@@ -65,7 +67,7 @@ class DenseCrossEntropyFunction(Function):
     def backward(ctx: Any, grad: Tensor, *_: Any) -> Any:
         head, options = Head(*ctx.saved_tensors), ctx.options
         needs = (*ctx.needs_input_grad, False)
-        backend = choose(grad, *head)
+        backend = ctx.choose(grad, *head)
         # They are handed over, not copied, so a second backward pass computes its own.
         grads, ctx.early_grads = ctx.early_grads, None
         if grads is None or backend is reference:
@@ -78,7 +80,7 @@ class DenseCrossEntropyFunction(Function):
             formula = reference.head_formula(head, options)[2]
             grad_target = formula.grad_target(grad) if needs[3] else None
             grad_weight = formula.grad_weight(grad) if needs[4] else None
-        return *grads, grad_target, grad_weight, None, None
+        return *grads, grad_target, grad_weight, None, None, None
 
     @staticmethod
     def jvp(

@@ -8,7 +8,13 @@ from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from torchnn.backends import is_recording_for_export
-from torchnn.internals import bare_apply, is_intercepted, is_transformed, shorten_backward
+from torchnn.internals import (
+    bare_apply,
+    is_functionalizing,
+    is_intercepted,
+    is_transformed,
+    shorten_backward,
+)
 from torchnn.ops.transforms import Tape, transformable
 
 
@@ -34,16 +40,21 @@ class Function(torch.autograd.Function):
     - Under a transform, a saved tensor that is neither an input nor an output comes back as None.
     """
 
+    forward_rule: ClassVar[Callable[..., Any]]
     _record: ClassVar[Callable[..., Any]]
 
     def __init_subclass__(cls) -> None:
         cls._record = bare_apply(cls)
         shorten_backward(cls)
+        # Dynamo refuses a Function with a `jvp`, and only the transformable form has use for it.
+        if "jvp" in vars(cls):
+            cls.forward_rule = staticmethod(cls.jvp)
+            cls.jvp = staticmethod(torch.autograd.Function.jvp)  # type: ignore[method-assign]
 
     @classmethod
     def apply(cls, *args: Any) -> Any:
         if is_intercepted():
-            if is_recording_for_export():
+            if is_recording_for_export() or is_functionalizing():
                 return cls.forward(NoContext(), *args)
             if is_transformed():
                 return transformable(cls).apply(Tape(len(args)), *args)

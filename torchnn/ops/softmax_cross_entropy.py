@@ -13,7 +13,7 @@ class SoftmaxCrossEntropyFunction(Function):
 
     dz = g (softmax(z) - t): what the model predicts, less what it should. The target is int64
     labels, or probabilities in z's shape. `LossFormula` has the same with every option. Half
-    precision gives a float32 loss.
+    precision gives a float32 loss. With a `ClassShard`, the logits are one rank's classes.
     """
 
     @staticmethod
@@ -23,8 +23,10 @@ class SoftmaxCrossEntropyFunction(Function):
         target: Tensor,
         weight: Tensor | None = None,
         options: LossOptions = DEFAULT_OPTIONS,
+        shard: Any = None,
     ) -> Tensor:
-        backend = choose(logits, target, weight)
+        ctx.choose = choose if shard is None else shard.choose
+        backend = ctx.choose(logits, target, weight)
         loss, statistics = backend.loss(
             logits, target, weight, options, True in ctx.needs_input_grad
         )
@@ -38,7 +40,7 @@ class SoftmaxCrossEntropyFunction(Function):
         needs = ctx.needs_input_grad
         grad_logits = grad_target = grad_weight = None
         if needs[0]:
-            backend = reference if statistics is None else choose(logits, grad, target, weight)
+            backend = reference if statistics is None else ctx.choose(logits, grad, target, weight)
             grad_logits = backend.loss_backward(
                 grad, logits, target, weight, ctx.options, statistics
             )
@@ -46,7 +48,7 @@ class SoftmaxCrossEntropyFunction(Function):
             formula = LossFormula(logits, target, weight, ctx.options)
             grad_target = formula.grad_target(grad) if needs[1] else None
             grad_weight = formula.grad_weight(grad) if any(needs[2:]) else None
-        return grad_logits, grad_target, grad_weight, None
+        return grad_logits, grad_target, grad_weight, None, None
 
     @staticmethod
     def jvp(ctx: Any, logits_dot: Tensor, target_dot: Any, weight_dot: Any = None, *_: Any) -> Any:

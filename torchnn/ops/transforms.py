@@ -42,22 +42,24 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
 @cache
 def transformable(op: Any) -> Any:
     class Transformable(torch.autograd.Function):
-        generate_vmap_rule = True
-
         @staticmethod
         def forward(tape: Any, *args: Any) -> Any:
             # Aliases tell apart two inputs that are one tensor here and two at an outer level.
-            args = tuple(arg.detach() if isinstance(arg, Tensor) else arg for arg in args)
+            args = tuple(arg.view_as(arg) if isinstance(arg, Tensor) else arg for arg in args)
             tape.saved = ()
-            with torch.no_grad():
-                output = op.forward(tape, *args)
+            output = op.forward(tape, *args)
             places = {id(value): i for i, value in enumerate((*args, *_as_tuple(output)))}
             tape.saved = [places.get(id(tensor)) for tensor in tape.saved]
             return output
 
         @staticmethod
+        def vmap(info: Any, in_dims: Any, *args: Any) -> Any:
+            # On batched tensors `forward` takes the reference, whose ops batch by themselves.
+            return torch.vmap(Transformable.forward, in_dims)(*args), 0
+
+        @staticmethod
         def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-            ctx.tape, *values = *inputs, *_as_tuple(output)
+            ctx.tape, values = inputs[0], inputs[1:] + _as_tuple(output)
             saved = [None if place is None else values[place] for place in ctx.tape.saved]
             ctx.save_for_backward(*saved)
             ctx.save_for_forward(*saved)
@@ -73,7 +75,7 @@ def transformable(op: Any) -> Any:
             # PyTorch turns forward mode off in here, which would make jacfwd(jacfwd(f)) zero.
             with forward_mode(True):
                 primals = [t if t is None else unpack_dual(t).primal for t in ctx.saved_tensors]
-                return op.jvp(Replay(ctx, primals), *tangents)
+                return op.forward_rule(Replay(ctx, primals), *tangents)
 
     Transformable.__name__ = op.__name__
     return Transformable

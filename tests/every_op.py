@@ -1,0 +1,150 @@
+"""Every op as a module beside its twin. What holds for all ops is tested over this table."""
+
+from copy import deepcopy
+from functools import partial
+
+import judge
+import torch
+from torch import nn
+from torch.func import functional_call
+
+import torchnn
+
+
+class Formula(nn.Module):
+    """Stands in for a twin that PyTorch lacks."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+class HeadFormula(nn.Module):
+    def __init__(self, head, **options):
+        super().__init__()
+        self.linear, self.options = nn.Linear(5, 4), options
+        self.load_state_dict(head.state_dict())
+
+    def forward(self, x, target):
+        return judge.dense_cross_entropy(
+            x, self.linear.weight, target, self.linear.bias, **self.options
+        )
+
+
+def converted(twin, make_inputs):
+    return torchnn.convert(deepcopy(twin)), twin, make_inputs
+
+
+def head(make_inputs, **options):
+    module = torchnn.DenseCrossEntropy(5, 4, bias=True, **options)
+    return module, HeadFormula(module, **options), make_inputs
+
+
+def rows(n):
+    return [torch.randn(n, 5)]
+
+
+def pair(n):
+    return [torch.randn(n, 5), torch.randn(n, 5)]
+
+
+def labelled(n):
+    return [torch.randn(n, 5), torch.randint(4, (n,)).index_fill(0, torch.tensor([1]), -100)]
+
+
+def soft(n, classes=5):
+    return [torch.randn(n, 5), torch.rand(n, classes)]
+
+
+def maps(n):
+    return [torch.randn(n, 5, 2, 2), torch.randint(5, (n, 2, 2))]
+
+
+def probabilities(n):
+    return [0.1 + 0.8 * torch.rand(n, 5), torch.randint(5, (n,))]
+
+
+EXTRAS = {"label_smoothing": 0.1, "logit_scale": 0.7, "softcap": 2.0, "z_loss": 0.05}
+OPS = {
+    "dense": lambda: converted(nn.Linear(5, 3), rows),
+    "dense 3-d, no bias": lambda: converted(
+        nn.Linear(5, 3, False), lambda n: [torch.randn(n, 2, 5)]
+    ),
+    "relu": lambda: converted(nn.ReLU(), rows),
+    "relu in place": lambda: converted(
+        nn.Sequential(nn.ConstantPad1d(1, 0.5), nn.ReLU(True)), rows
+    ),
+    "sigmoid": lambda: converted(nn.Sigmoid(), rows),
+    "softmax": lambda: converted(nn.Softmax(-1), rows),
+    "step": lambda: (torchnn.Step(), Formula(judge.step), rows),
+    "squared error": lambda: converted(nn.MSELoss(), pair),
+    "categorical": lambda: (
+        torchnn.CategoricalCrossEntropy(),
+        Formula(judge.categorical_cross_entropy),
+        probabilities,
+    ),
+    "categorical, soft": lambda: (
+        torchnn.CategoricalCrossEntropy(reduction="none"),
+        Formula(partial(judge.categorical_cross_entropy, reduction="none")),
+        lambda n: [probabilities(n)[0], torch.rand(n, 5)],
+    ),
+    "loss": lambda: converted(nn.CrossEntropyLoss(), labelled),
+    "loss, maps": lambda: converted(nn.CrossEntropyLoss(torch.rand(5), reduction="none"), maps),
+    "loss, soft": lambda: converted(nn.CrossEntropyLoss(torch.rand(5), label_smoothing=0.1), soft),
+    "loss, extras": lambda: (
+        torchnn.SoftmaxCrossEntropy(**EXTRAS),
+        Formula(partial(judge.cross_entropy, **EXTRAS)),
+        labelled,
+    ),
+    "sequential": lambda: converted(
+        nn.Sequential(nn.Linear(5, 4), nn.ReLU(), nn.Linear(4, 3, False), nn.Sigmoid()), rows
+    ),
+    "head": lambda: head(labelled),
+    "head, soft": lambda: head(partial(soft, classes=4), reduction="none", **EXTRAS),
+}
+
+
+class Op:
+    """`ours(*args)` and `twin(*args)`, where `args` are the inputs and then the parameters."""
+
+    def __init__(self, name, device, dtype=torch.float64):
+        self.name, self.device, self.dtype = name, device, dtype
+        module, twin_module, self.make_inputs = OPS[name]()
+        self.module, self.twin_module = module.to(device, dtype), twin_module.to(device, dtype)
+        self.names = [key for key, _ in module.named_parameters()]
+        self.ours, self.twin = partial(self.call, self.module), partial(self.call, self.twin_module)
+        self.inputs = self.new_inputs()
+        self.args = [*self.inputs, *[p.detach().requires_grad_() for p in module.parameters()]]
+        self.floats = tuple(i for i, arg in enumerate(self.args) if arg.is_floating_point())
+        self.leaves = [self.args[i] for i in self.floats]
+
+    def new_inputs(self, count=3):
+        inputs = [tensor.to(self.device) for tensor in self.make_inputs(count)]
+        return [t.to(self.dtype).requires_grad_() if t.is_floating_point() else t for t in inputs]
+
+    def call(self, module, *args):
+        count = len(args) - len(self.names)
+        return functional_call(module, dict(zip(self.names, args[count:])), args[:count])
+
+    def agree(self, use, **tolerances):
+        """`use(function)` gives the same for our op as for its twin."""
+        results = []
+        for function in self.ours, self.twin:
+            torch.manual_seed(1)
+            results.append(use(function))
+        torch.testing.assert_close(*results, **tolerances)
+
+
+def scalar(output):
+    """A number that depends on each output differently, and not linearly."""
+    weights = torch.arange(1, output.numel() + 1, device=output.device).reshape(output.shape)
+    return (output.sin() * weights).sum()
+
+
+def with_grads(function, args):
+    output = function(*args)
+    leaves = [arg for arg in args if arg.requires_grad]
+    return output, torch.autograd.grad(scalar(output), leaves)

@@ -1,0 +1,159 @@
+"""The oracles, which are PyTorch's built-ins in float64, and the comparison with them."""
+
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+import torch.nn.functional as T
+
+ROOT = Path(__file__).parent.parent
+FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+REDUCTIONS = ["mean", "sum", "none"]
+INF, NAN = float("inf"), float("nan")
+
+
+def cross_entropy(
+    logits, target, weight=None, *, logit_scale=1.0, softcap=None, z_loss=0.0, **options
+):
+    """`F.cross_entropy`, with the options that it lacks."""
+    z = logits * logit_scale
+    z = softcap * torch.tanh(z / softcap) if softcap else z
+    has_labels = target.dim() < z.dim()
+    target = target.long() if has_labels else target.to(z.dtype)
+    loss = T.cross_entropy(z, target, weight, **options)
+    if not z_loss:
+        return loss
+    extra = z_loss * z.logsumexp(min(1, z.dim() - 1)).square()
+    shares = torch.ones_like(extra)
+    if has_labels:
+        kept = target != options.get("ignore_index", -100)
+        extra = torch.where(kept, extra, 0)
+        shares = shares * kept if weight is None else weight[target * kept] * kept
+    reduction = options.get("reduction", "mean")
+    if reduction == "none":
+        return loss + extra
+    return loss + extra.sum() / (shares.sum() if reduction == "mean" else 1)
+
+
+def dense_cross_entropy(x, linear_weight, target, linear_bias=None, weight=None, **options):
+    logits = T.linear(x, linear_weight, linear_bias)
+    classes = min(1, logits.dim() - 1)
+    target = target.movedim(-1, classes) if target.dim() == logits.dim() else target
+    return cross_entropy(logits.movedim(-1, classes), target, weight, **options)
+
+
+def categorical_cross_entropy(p, target, reduction="mean", eps=1e-7):
+    log = p.contiguous().clamp(eps, 1 - eps).log()
+    if target.dim() < p.dim():
+        return T.nll_loss(log, target.long(), reduction=reduction)
+    losses = -(target * log).sum(min(1, p.dim() - 1))
+    return {"none": losses, "sum": losses.sum(), "mean": losses.mean()}[reduction]
+
+
+def step(x):
+    return (x > 0) + 0 * x.nan_to_num(0, 0, 0)
+
+
+def assert_near(got, expected, roundings=1, floor=0.0):
+    """`got` is `expected` rounded to its dtype, but for the errors of float32 (or float64) sums.
+
+    Those are relative to the largest value, or to `floor` where larger terms have cancelled.
+    Each rounding to half precision beyond the last adds an error of that relative kind too.
+    """
+    assert got.shape == expected.shape
+    info, finite = torch.finfo(got.dtype), expected[expected.isfinite()]
+    scale = max(floor, finite.abs().max().item() if finite.numel() else 0)
+    sums = 30 * torch.finfo(torch.promote_types(got.dtype, torch.float32)).eps
+    # Triton's interpreter truncates to bfloat16, where a GPU rounds.
+    rtol = info.eps if is_interpreting() else 0.51 * info.eps
+    # Float32 denormals may be flushed to zero; float16's are kept, but have few digits.
+    smallest = 4 * torch.finfo(torch.float32).smallest_normal + info.smallest_normal * info.eps
+    atol = scale * (sums + (roundings - 1) * info.eps) + roundings * smallest
+    overflowed = torch.where(expected.abs() > info.max, expected.to(got.dtype).double(), expected)
+    torch.testing.assert_close(
+        got.detach().double().cpu(), overflowed.cpu(), rtol=rtol, atol=atol, equal_nan=True
+    )
+
+
+def is_interpreting():
+    from torchnn import backends
+
+    return type(backends.cpu).__name__ == "Cuda"
+
+
+def run_with_grads(function, args, upstream=None):
+    """The output, the gradient of each argument that requires one, and the upstream used."""
+    output = function(*args)
+    if upstream is None:
+        upstream = torch.randn_like(output) if output.dim() else torch.full_like(output, 1.5)
+    leaves = [arg for arg in args if getattr(arg, "requires_grad", False)]
+    grads = torch.autograd.grad(output, leaves, upstream.to(output)) if leaves else ()
+    return output, grads, upstream
+
+
+def in_float64(arg):
+    if not isinstance(arg, torch.Tensor):
+        return arg
+    copy = arg.detach().cpu()
+    return copy.double().requires_grad_(arg.requires_grad) if arg.is_floating_point() else copy
+
+
+def check(ours, oracle, *args, upstream=None, roundings=1, floor=0.0):
+    """Values and gradients equal the oracle's, in the first argument's dtype; inputs are kept."""
+    tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+    before = [tensor.detach().clone() for tensor in tensors]
+    output, grads, upstream = run_with_grads(ours, args, upstream)
+    expected, expected_grads, _ = run_with_grads(oracle, list(map(in_float64, args)), upstream)
+    assert output.dtype == args[0].dtype
+    assert output.device == args[0].device
+    for got, wanted in zip((output, *grads), (expected, *expected_grads), strict=True):
+        assert_near(got, wanted.detach(), roundings, floor)
+    for tensor, copy in zip(tensors, before):
+        torch.testing.assert_close(tensor.detach(), copy, rtol=0, atol=0, equal_nan=True)
+
+
+def leaf(*shape, dtype=torch.float32, device="cpu", scale=1.0):
+    return (scale * torch.randn(shape)).to(device, dtype).requires_grad_()
+
+
+def labels_for(scores):
+    shape = (scores.shape[0], *scores.shape[2:]) if scores.dim() > 1 else ()
+    return torch.randint(scores.shape[min(1, scores.dim() - 1)], shape).to(scores.device)
+
+
+def restrided(tensor, how):
+    """The same values (or, expanded, the first row's) in another layout."""
+    plain = tensor.detach()
+    if how == "contiguous" or plain.dim() == 0 or plain.numel() == 0:
+        return tensor
+    if how == "reversed":
+        order = list(range(plain.dim()))[::-1]
+        plain = plain.permute(order).contiguous().permute(order)
+    elif how == "classes last":
+        plain = (
+            plain.movedim(min(1, plain.dim() - 1), -1)
+            .contiguous()
+            .movedim(-1, min(1, plain.dim() - 1))
+        )
+    elif how == "stepped":
+        plain = plain.repeat_interleave(2, -1)[..., 1::2]
+    elif how == "cropped":
+        plain = torch.cat([plain, plain], -1)[..., plain.shape[-1] :]
+    else:
+        plain = plain[:1].expand(plain.shape)
+    return plain.requires_grad_(tensor.requires_grad)
+
+
+LAYOUTS = ["contiguous", "reversed", "classes last", "stepped", "cropped", "expanded"]
+
+
+def python(*args, code=None, env=None, cwd=None, fails=False):
+    """Runs a fresh interpreter, and returns what it printed."""
+    args = ["-c", textwrap.dedent(code)] if code else args
+    done = subprocess.run(
+        [sys.executable, *map(str, args)], capture_output=True, text=True, env=env, cwd=cwd
+    )
+    assert (done.returncode != 0) == fails, done.stdout + done.stderr
+    return done.stderr if fails else done.stdout

@@ -1,0 +1,63 @@
+from functools import partial
+
+import judge
+import pytest
+import torch
+import torch.nn.functional as T
+from judge import FLOATS, REDUCTIONS, check, labels_for
+
+from torchnn.functional import accuracy, categorical_cross_entropy
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("shape", [(5,), (0, 3), (40, 7), (3, 4, 5, 2)], ids=str)
+def test_against_the_formula(plain_device, shape, dtype, reduction):
+    p = (0.9 * torch.rand(shape) + 0.05).to(plain_device, dtype).requires_grad_()
+    ours, oracle = (
+        partial(f, reduction=reduction)
+        for f in (categorical_cross_entropy, judge.categorical_cross_entropy)
+    )
+    for target in labels_for(p), labels_for(p).byte(), p.detach() > 0.5:
+        check(ours, oracle, p, target)
+    check(ours, oracle, p, torch.rand_like(p).requires_grad_())
+
+
+def test_the_gradient_is_zero_where_the_clip_holds(plain_device):
+    p = torch.tensor([[0.0, 1.0], [0.01, 0.99], [0.5, 0.5]], device=plain_device)
+    ours = partial(categorical_cross_entropy, eps=0.1)
+    oracle = partial(judge.categorical_cross_entropy, eps=0.1)
+    for target in torch.tensor([0, 1, 1], device=plain_device), torch.ones_like(p):
+        check(ours, oracle, p.requires_grad_(), target)
+
+
+@pytest.mark.parametrize("label", [-100, -1, 3])
+def test_bad_label(label):
+    with pytest.raises(IndexError, match=f"target {label} at index 1 is out of range for 3"):
+        categorical_cross_entropy(torch.rand(2, 3), torch.tensor([0, label]))
+
+
+@pytest.mark.parametrize("other", [0.5, float("nan")])
+@pytest.mark.parametrize("logit", [-0.3, 2.0])
+def test_logits_are_refused(logit, other):
+    with pytest.raises(ValueError, match="For logits, use softmax_cross_entropy"):
+        categorical_cross_entropy(torch.tensor([[logit, other]]), torch.tensor([0]))
+
+
+@pytest.mark.parametrize("shape", [(5,), (200, 4), (6, 3, 7, 5)], ids=str)
+def test_accuracy(plain_device, shape):
+    scores = torch.randn(shape, device=plain_device)
+    dim, labels = min(1, len(shape) - 1), labels_for(scores)
+    is_right = scores.argmax(dim) == labels
+    one_hot = T.one_hot(labels, shape[dim]).movedim(-1, dim)
+    for target in labels, labels.int(), one_hot, one_hot.bool(), one_hot.double():
+        torch.testing.assert_close(accuracy(scores, target), is_right.float().mean())
+        torch.testing.assert_close(accuracy(scores.softmax(dim), target), is_right.float().mean())
+    expected = is_right[labels != 1].float().mean()
+    torch.testing.assert_close(accuracy(scores, labels, ignore_index=1), expected, equal_nan=True)
+
+
+def test_accuracy_checks_labels():
+    assert accuracy(torch.eye(3), torch.tensor([0, -100, 1])) == 0.5
+    with pytest.raises(IndexError, match="target 3 at index 2 is out of range for 3 classes"):
+        accuracy(torch.eye(3), torch.tensor([0, -100, 3]))

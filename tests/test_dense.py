@@ -1,0 +1,94 @@
+from itertools import product
+
+import pytest
+import torch
+import torch.nn.functional as T
+from judge import FLOATS, LAYOUTS, check, leaf, restrided
+
+from torchnn import backends
+from torchnn.backends.cpu import ANY_PRODUCT, SMALL_PRODUCT, product_limits
+from torchnn.functional import dense
+
+# Rows, inputs, outputs: dot products, ragged panels, several blocks each way, both ways to split.
+SHAPES = [(1, 64, 10), (3, 77, 300), (8, 2100, 21), (9, 5, 3), (300, 2, 64), (53, 600, 70)]
+SHAPES += [(2200, 9, 17), (50, 40, 1100)]
+
+
+def operands(rows, inputs, outputs, **kind):
+    return leaf(rows, inputs, **kind), leaf(outputs, inputs, **kind), leaf(outputs, **kind)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_shapes(device, shape, dtype):
+    x, weight, bias = operands(*shape, dtype=dtype, device=device)
+    check(dense, T.linear, x, weight, bias, roundings=2)
+    check(dense, T.linear, x, weight, None, roundings=2)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[2:], ids=str)
+def test_our_kernel_rounds_half_precision_once(instruction_set, monkeypatch, dtype):
+    monkeypatch.setitem(backends.cpu.limits, dtype, ANY_PRODUCT)
+    check(dense, T.linear, *operands(600, 700, 40, dtype=dtype))
+
+
+@pytest.mark.parametrize("batch", [(), (2, 3), (2, 1, 4)], ids=str)
+def test_any_rank(device, batch):
+    _, weight, bias = operands(1, 37, 5, device=device)
+    check(dense, T.linear, leaf(*batch, 37, device=device), weight, bias)
+
+
+@pytest.mark.parametrize("shape", list(product([0, 1, 4], repeat=3)), ids=str)
+def test_degenerate_shapes(device, shape):
+    check(dense, T.linear, *operands(*shape, device=device))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[1:])
+@pytest.mark.parametrize("batch", [(3,), (29,), (400,), (5, 4)], ids=str)
+def test_strides(device, batch, layout):
+    tensors = leaf(*batch, 70, device=device), *operands(1, 70, 19, device=device)[1:]
+    upstream = restrided(torch.randn(*batch, 19, device=device), layout)
+    check(dense, T.linear, *[restrided(t, layout) for t in tensors], upstream=upstream)
+
+
+def test_the_upstream_of_a_sum(device):
+    check(
+        lambda *a: dense(*a).sum(),
+        lambda *a: T.linear(*a).sum(),
+        *operands(20, 9, 33, device=device),
+    )
+
+
+def test_saves_only_what_the_gradients_need():
+    x, weight, bias = operands(4, 3, 2)
+    hidden = x * 2
+    output = dense(hidden, weight.detach(), bias)
+    hidden.zero_()  # legal with nn.Linear too, as the weight is frozen
+    output.sum().backward()
+    torch.testing.assert_close(x.grad, 2 * weight.sum(0).expand(4, 3))
+
+
+def test_bits_do_not_depend_on_threads(instruction_set, monkeypatch):
+    monkeypatch.setitem(backends.cpu.limits, torch.float32, ANY_PRODUCT)
+    args, upstream, results = operands(300, 520, 290), torch.randn(300, 290), []
+    for threads in 1, 2, 3:
+        torch.set_num_threads(threads)
+        output = dense(*args)
+        results.append((output, *torch.autograd.grad(output, args, upstream)))
+    torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("processor", "ours"),
+    [
+        (("avx2", True, False), FLOATS),
+        (("avx512", True, True), [torch.float32, torch.float64, torch.float16]),
+        (("avx2", False, False), [torch.bfloat16, torch.float16]),
+        (("avx512", False, True), []),
+        (("default", False, False), []),
+    ],
+    ids=["Zen 3", "Zen 4", "Intel Core", "Sapphire Rapids", "Arm"],
+)
+def test_who_takes_large_products(processor, ours):
+    expected = {dtype: ANY_PRODUCT if dtype in ours else SMALL_PRODUCT for dtype in FLOATS}
+    assert product_limits(*processor) == expected

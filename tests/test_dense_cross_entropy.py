@@ -1,0 +1,231 @@
+from copy import deepcopy
+from functools import partial
+from itertools import product
+
+import judge
+import pytest
+import torch
+from judge import FLOATS, LAYOUTS, NAN, REDUCTIONS, assert_near, check, leaf, restrided
+from torch import nn
+
+import torchnn
+from torchnn import backends
+from torchnn.backends.eager import Eager
+from torchnn.backends.reference import Head
+from torchnn.functional import dense_cross_entropy
+
+EVERYTHING = {"label_smoothing": 0.1, "logit_scale": 1.5, "softcap": 4.0, "z_loss": 0.02}
+
+
+@pytest.fixture
+def chunks_of(monkeypatch):
+    return lambda rows: monkeypatch.setattr(
+        Eager, "chunk_rows", lambda _, h, n, *a: min(rows, n) or 1
+    )
+
+
+def ours(x, linear_weight, target, linear_bias=None, weight=None, **options):
+    return dense_cross_entropy(
+        x, linear_weight, target, linear_bias=linear_bias, weight=weight, **options
+    )
+
+
+def check_head(*args, upstream=None, floor=0.0, **options):
+    # Half precision may round the logits and their gradient, as Dense and the loss would.
+    oracle = partial(judge.dense_cross_entropy, **options)
+    check(partial(ours, **options), oracle, *args, upstream=upstream, roundings=4, floor=floor)
+
+
+def operands(batch=(23,), features=9, classes=70, **kind):
+    labels = torch.randint(max(classes, 1), batch).to(kind.get("device", "cpu"))
+    x, linear_weight = leaf(*batch, features, **kind), leaf(classes, features, scale=0.3, **kind)
+    return [x, linear_weight, labels, leaf(classes, **kind)]
+
+
+@pytest.mark.parametrize("rows", [5, 1000], ids=["chunks", "whole"])
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_targets_and_options(loss_device, chunks_of, dtype, reduction, rows):
+    chunks_of(rows)
+    x, linear_weight, labels, bias = operands((13,), dtype=dtype, device=loss_device)
+    weight, ignoring = torch.rand(70).to(x.detach()), labels.masked_fill(labels % 3 == 0, -100)
+    check_head(x, linear_weight, labels, reduction=reduction)
+    for target in ignoring, torch.rand(13, 70).softmax(1).to(x.detach()):
+        check_head(x, linear_weight, target, bias, weight, reduction=reduction, **EVERYTHING)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_large_enough_for_blocks_and_threads(device, chunks_of, dtype):
+    chunks_of(70)
+    check_head(*operands((150,), 270, 1100, dtype=dtype, device=device))
+
+
+@pytest.mark.parametrize("batch", [(), (1,), (0,), (3, 4), (2, 0), (2, 3, 2)], ids=str)
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_any_rank(device, batch, reduction):
+    x, linear_weight, labels, bias = operands(batch, device=device)
+    for target in labels, labels.int(), nn.functional.one_hot(labels, 70).bool():
+        check_head(x, linear_weight, target, bias, reduction=reduction)
+
+
+@pytest.mark.parametrize(("features", "classes"), [(0, 4), (1, 4), (4, 1)])
+def test_degenerate_layers(device, features, classes):
+    check_head(*operands((5,), features, classes, device=device))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[1:])
+def test_strides(device, chunks_of, layout):
+    chunks_of(7)
+    for batch in (23,), (4, 5):
+        check_head(*[restrided(t, layout) for t in operands(batch, device=device)], floor=0.1)
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_every_frozen_mix(device, chunks_of, reduction):
+    chunks_of(10)
+    x, linear_weight, _, bias = operands(device=device)
+    tensors = x, linear_weight, torch.rand(23, 70, device=device), bias, torch.rand_like(bias)
+    for trainable in product([False, True], repeat=5):
+        check_head(
+            *[t.detach().requires_grad_(r) for t, r in zip(tensors, trainable)], reduction=reduction
+        )
+
+
+def test_any_upstream(device, chunks_of):
+    chunks_of(4)
+    args = operands((6,), device=device)
+    check_head(*args, upstream=torch.tensor([0, 2, -1, 0.5, 1, 3]).to(device), reduction="none")
+    for scale in 1.0, 0.0, -1.0, 65536.0:
+        check_head(*args, upstream=torch.tensor(scale, device=device))
+
+
+@pytest.mark.parametrize("counts_rows", [True, False], ids=["compacted", "masked"])
+@pytest.mark.parametrize("ignored", [slice(3, 9), slice(None)], ids=["some", "all"])
+def test_ignored_rows_count_for_nothing(device, monkeypatch, counts_rows, ignored):
+    monkeypatch.setattr(Eager, "can_count_rows", lambda *_: counts_rows)
+    x, linear_weight, labels, bias = operands(device=device)
+    labels[ignored] = -100
+    dirty = x.detach().masked_fill((labels == -100)[:, None], NAN).requires_grad_()
+    got, expected = (
+        torch.autograd.grad(
+            f(rows, linear_weight, labels, bias).square(), [rows, linear_weight, bias]
+        )
+        for f, rows in ((ours, dirty), (judge.dense_cross_entropy, x))
+    )
+    torch.testing.assert_close(got, expected)
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """The multiply-adds of each product that the CPU back end is asked for."""
+    seen, multiply = [], backends.cpu.multiply
+
+    def counting(out, left, right, addend):
+        seen.append(out.numel() * left.shape[1])
+        multiply(out, left, right, addend)
+
+    monkeypatch.setattr(backends.cpu, "multiply", counting, raising=False)
+    return seen
+
+
+def test_work_is_only_what_was_asked_for(products):
+    x, linear_weight, labels, _ = operands((20,))
+
+    def count(*args, **options):
+        products.clear()
+        loss = ours(*args, **options)
+        if loss.requires_grad:
+            loss.sum().backward()
+        return sum(products) / (20 * 9 * 70)
+
+    assert count(x, linear_weight, labels) == 3
+    assert count(x, linear_weight, labels, reduction="none") == 4
+    assert count(x, linear_weight.detach(), labels) == 2
+    assert count(x, linear_weight, labels.masked_fill(torch.arange(20) < 10, -100)) == 1.5
+    with torch.no_grad():
+        assert count(x, linear_weight, labels) == 1
+
+
+@pytest.mark.parametrize("rows", [2048, 20_480])
+def test_chunks_fit_the_budget_at_any_size(rows):
+    head = Head(
+        torch.empty(rows, 768, device="meta"), None, None, torch.empty(rows, device="meta"), None
+    )
+    assert 40e6 < backends.cpu.chunk_rows(head, rows, 50_257, 4) * 50_257 * 4 < 60e6
+
+
+@pytest.mark.parametrize("scale", [1.0, -1.0])
+def test_predictions(loss_device, chunks_of, scale):
+    chunks_of(5)
+    x, linear_weight, labels, bias = operands((3, 6), device=loss_device)
+    labels[1, :4] = -100
+    loss, predicted = ours(
+        x, linear_weight, labels, bias, logit_scale=scale, return_predictions=True
+    )
+    expected = (scale * (x @ linear_weight.t() + bias)).argmax(-1).masked_fill(labels < 0, -100)
+    assert torch.equal(predicted, expected)
+    assert torch.equal(loss, ours(x, linear_weight, labels, bias, logit_scale=scale))
+
+
+def test_rounding_does_not_pile_up_over_chunks(device, chunks_of):
+    x, linear_weight, labels, _ = operands((512,), 16, 40, dtype=torch.bfloat16, device=device)
+    exact = linear_weight.detach().double().requires_grad_()
+    judge.dense_cross_entropy(x.detach().double(), exact, labels).backward()
+    errors = []
+    for chunks in 1, 16, 512:
+        chunks_of(512 // chunks)
+        [grad] = torch.autograd.grad(ours(x.detach(), linear_weight, labels), linear_weight)
+        errors.append((grad - exact.grad).norm())
+    assert max(errors) < 1.5 * errors[0]
+
+
+def test_float16_gradients_wait_for_the_loss_scale(device):
+    x, linear_weight, labels, _ = operands((8192,), 8, 300, dtype=torch.float16, device=device)
+    small = (linear_weight.detach() / 300).requires_grad_()
+    check_head(x, small, labels, upstream=torch.tensor(32768.0, device=device))
+
+
+def test_a_bad_label_is_reported_at_its_own_index(chunks_of):
+    chunks_of(4)
+    x, linear_weight, labels, _ = operands()
+    labels[0], labels[17] = -100, 70
+    with pytest.raises(IndexError, match="target 70 at index 17 is out of range for 70 classes"):
+        ours(x, linear_weight, labels)
+
+
+@pytest.mark.parametrize("probabilities", [False, True])
+def test_a_hook_on_the_layer_is_obeyed(probabilities):
+    head = torchnn.DenseCrossEntropy(9, 70, reduction="none")
+    x, _, labels, _ = operands((3, 4))
+    labels[0, 0] = -100
+    target = torch.rand(3, 4, 70) if probabilities else labels
+    doubled = deepcopy(head)
+    doubled.logit_scale = 2.0
+    head.linear.register_forward_hook(lambda _, args, logits: 2 * logits)
+    got, expected = (module(x, target, return_predictions=True) for module in (head, doubled))
+    torch.testing.assert_close(got, expected)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_equals_hugging_face_with_tied_weights_padding_and_accumulation():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    dropouts = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+    config = GPT2Config(vocab_size=211, n_embd=16, n_layer=1, n_head=2, **dropouts)
+    stock = GPT2LMHeadModel(config)
+    body, head = deepcopy(stock.transformer), torchnn.DenseCrossEntropy(16, 211, reduction="sum")
+    head.linear.weight = body.wte.weight
+
+    batches = [torch.randint(211, shape) for shape in [(3, 12), (1, 5)]]
+    masks = [torch.ones_like(ids) for ids in batches]
+    masks[0][1, 7:] = 0
+    count = sum(mask[:, 1:].sum() for mask in masks)
+    for ids, mask in zip(batches, masks):
+        labels = ids.masked_fill(mask == 0, -100)
+        expected = stock(ids, attention_mask=mask, labels=labels, num_items_in_batch=count).loss
+        hidden = body(ids, attention_mask=mask).last_hidden_state
+        loss = head(hidden[:, :-1], labels[:, 1:]) / count
+        assert_near(loss, expected.detach().double())
+        (loss + expected).backward()
+    for mine, theirs in zip(body.parameters(), stock.transformer.parameters(), strict=True):
+        torch.testing.assert_close(mine.grad, theirs.grad)

@@ -1,0 +1,81 @@
+"""PyTorch's own samples for the twins, as they are and widened to reach tails and threads."""
+
+import warnings
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as T
+from judge import check
+
+import torchnn.functional as F
+
+
+def samples(name, device, dtype):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        from torch.testing._internal.common_methods_invocations import op_db
+
+    infos = [info for info in op_db if info.name == f"nn.functional.{name}"]
+    if not infos:
+        pytest.skip(f"this torch has no {name}")
+    return list(infos[0].sample_inputs(device, dtype, requires_grad=True))
+
+
+def tiled(tensor, dim, times):
+    """Sums over the result are longer, in the oracle too, so `floor` grows with `times`."""
+    repeats = [times if i == dim else 1 for i in range(tensor.dim())]
+    return tensor.detach().repeat(repeats).requires_grad_(tensor.requires_grad)
+
+
+dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+widths = pytest.mark.parametrize("times", [1, 37, 3001])
+
+
+@dtypes
+@widths
+def test_linear(device, dtype, times):
+    for sample in samples("linear", device, dtype):
+        weight, *bias = (tiled(tensor, 0, times) for tensor in sample.args)
+        if weight.dim() == 2:
+            check(F.dense, T.linear, sample.input, weight, *bias, floor=100 * times**0.5)
+
+
+@dtypes
+@widths
+def test_relu(device, dtype, times):
+    for sample in samples("relu", device, dtype):
+        check(F.relu, T.relu, tiled(sample.input, 0, times))
+
+
+@dtypes
+@widths
+def test_cross_entropy(device, dtype, times):
+    for sample in samples("cross_entropy", device, dtype):
+        options, [target] = dict(sample.kwargs), sample.args
+        weight, dim = options.pop("weight", None), min(1, sample.input.dim() - 1)
+        check(
+            partial(F.softmax_cross_entropy, **options),
+            partial(T.cross_entropy, **options),
+            tiled(sample.input, dim, times),
+            tiled(target, dim, times) if target.is_floating_point() else target,
+            None if weight is None else tiled(weight, 0, times),
+            floor=10 * times**0.5,
+        )
+
+
+@dtypes
+def test_linear_cross_entropy(device, dtype):
+    def call(function, options, x, linear_weight, target, linear_bias, weight):
+        return function(x, linear_weight, target, linear_bias=linear_bias, weight=weight, **options)
+
+    usable = [s for s in samples("linear_cross_entropy", device, dtype) if s.args[0].dim() == 2]
+    assert usable
+    for sample in usable:
+        options = {key: value for key, value in sample.kwargs.items() if value is not None}
+        tensors = options.pop("linear_bias", None), options.pop("weight", None)
+        options.pop("options", None)
+        ours, twin = (
+            partial(call, f, options) for f in (F.dense_cross_entropy, T.linear_cross_entropy)
+        )
+        check(ours, twin, sample.input, *sample.args, *tensors, floor=1000)

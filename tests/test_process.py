@@ -1,0 +1,153 @@
+"""torchnn as part of a process: import, settings, forks, memory and interrupts."""
+
+import os
+import shutil
+import sys
+
+import pytest
+import torch
+from judge import ROOT, python
+
+import torchnn
+from torchnn import _C, internals
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses fork or resource limits")
+
+
+def test_import_leaves_the_heavy_modules_alone():
+    python(
+        code="""
+        import sys, torch, torchnn
+        model = torchnn.Sequential(torchnn.Dense(2, 3))
+        torchnn.SoftmaxCrossEntropy()(model(torch.randn(1, 2)), torch.tensor([0])).backward()
+        heavy = {"torch._dynamo", "torch.distributed.tensor", "triton", "nnfs", "sympy"}
+        assert not heavy & set(sys.modules), heavy & set(sys.modules)
+        """
+    )
+
+
+def test_build_info():
+    torch.set_num_threads(1)
+    assert torchnn.build_info()["threads"] == 1
+
+
+@pytest.mark.parametrize("limit", ["avx512", "default"])
+def test_the_environment_lowers_the_instruction_set(limit):
+    code = "import torchnn; print(torchnn.build_info()['instruction_set'])"
+    printed = python(code=code, env=os.environ | {"TORCHNN_CPU_CAPABILITY": limit})
+    assert printed.strip() == _C.supported_instruction_sets()[0 if limit == "avx512" else -1]
+
+
+def test_an_unknown_instruction_set_is_refused():
+    env = os.environ | {"TORCHNN_CPU_CAPABILITY": "sse9"}
+    assert "must be one of avx512, avx2, default" in python(
+        code="import torchnn", env=env, fails=True
+    )
+
+
+def test_an_unbuilt_extension_says_what_to_do(tmp_path):
+    shutil.copytree(ROOT / "torchnn", tmp_path / "torchnn", ignore=shutil.ignore_patterns("*.so"))
+    code = "import sys; sys.meta_path[:] = [f for f in sys.meta_path if 'editable' not in str(f)]; import torchnn"
+    assert "Run `pip install -e .`" in python(code=code, cwd=tmp_path, fails=True)
+
+
+def test_every_private_name_exists():
+    assert internals.missing == []
+
+
+def test_without_the_private_names_results_are_the_same():
+    python(
+        code="""
+        import operator, torch
+        getter = operator.attrgetter
+        operator.attrgetter = lambda path: getter("nothing_of_the_kind")
+        import torchnn
+        operator.attrgetter = getter
+        assert len(torchnn.internals.missing) > 8
+        model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.ReLU(), torch.nn.Linear(4, 2))
+        loss, results = torch.nn.CrossEntropyLoss(), []
+        x, y = torch.randn(5, 3), torch.tensor([0, 1, 1, 0, 1])
+        for _ in range(2):
+            results.append(torch.autograd.grad(loss(model(x), y), model.parameters()))
+            torchnn.convert(model), torchnn.convert(loss)
+        torch.testing.assert_close(*results)
+        """
+    )
+
+
+@linux_only
+def test_kernels_run_in_forked_workers():
+    python(
+        code="""
+        import torch, torchnn.functional as F
+        x, y = torch.randn(2000, 300), torch.randint(300, (2000,))
+        def work(_):
+            return F.softmax_cross_entropy(F.dense(x, x[:300]), y)
+        torch.set_num_threads(2)
+        expected = work(None)
+        loader = torch.utils.data.DataLoader(
+            range(4), collate_fn=work, num_workers=2, multiprocessing_context="fork", timeout=60
+        )
+        torch.testing.assert_close(list(loader), [expected] * 4)
+        """
+    )
+
+
+@linux_only
+def test_an_impossible_allocation_raises():
+    python(
+        code="""
+        import resource, pytest, torch, torchnn.functional as F
+        resource.setrlimit(resource.RLIMIT_DATA, (1 << 35, 1 << 35))
+        one, label = torch.ones(1, 1, requires_grad=True), torch.zeros(1, dtype=torch.int64)
+        huge = one.expand(1 << 40, 4)
+        for call in (
+            lambda: F.relu(huge),
+            lambda: F.softmax(huge),
+            lambda: F.dense(huge, torch.ones(4, 4)),
+            lambda: F.squared_error(huge, huge, reduction="none"),
+            lambda: F.softmax_cross_entropy(huge, label.expand(1 << 40)),
+        ):
+            with pytest.raises((RuntimeError, MemoryError), match="alloc"):
+                call()
+        """
+    )
+
+
+@linux_only
+def test_an_interrupt_stops_the_head_after_the_chunk_in_hand():
+    python(
+        code="""
+        import signal, pytest, torch, torchnn
+        from torchnn.backends import cpu
+        cpu.chunk_bytes, loss, chunks = 1 << 16, cpu.loss, []
+        def interrupted(*args):
+            chunks.append(signal.raise_signal(signal.SIGINT) if len(chunks) == 2 else None)
+            return loss(*args)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        cpu.loss, head = interrupted, torchnn.DenseCrossEntropy(8, 1000)
+        with pytest.raises(KeyboardInterrupt):
+            head(torch.randn(5000, 8), torch.randint(1000, (5000,)))
+        assert len(chunks) == 2 and head.linear.weight.grad is None
+        """
+    )
+
+
+@pytest.mark.parametrize("steps", [3000, pytest.param(100_000, marks=pytest.mark.slow)])
+def test_memory_stays_flat(steps):
+    grown = python(
+        code=f"""
+        import psutil, torch, torchnn, torchnn.functional as F
+        body = torchnn.Sequential(torchnn.Dense(8, 64), torchnn.ReLU(), torchnn.Dense(64, 16))
+        head = torchnn.DenseCrossEntropy(16, 30)
+        def memory_after(steps):
+            for step in range(steps):
+                rows = 32 + step % 50
+                hidden, y = body(torch.randn(rows, 8)), torch.randint(16, (rows,))
+                loss = head(F.softmax(hidden), y) + F.softmax_cross_entropy(F.sigmoid(hidden), y)
+                loss.backward()
+            return psutil.Process().memory_info().rss
+        print(-memory_after(1000) + memory_after({steps}))
+        """
+    )
+    assert int(grown) < 1 << 20

@@ -1,0 +1,206 @@
+"""Random shapes, strides, dtypes, options and non-finite values, against the float64 oracles.
+
+TORCHNN_EXAMPLES sets the number of cases a test.
+"""
+
+from functools import partial
+
+import judge
+import pytest
+import torch
+import torch.nn.functional as T
+from hypothesis import given
+from hypothesis import strategies as st
+from judge import FLOATS, INF, LAYOUTS, NAN, REDUCTIONS, check, labels_for, restrided
+
+import torchnn.functional as F
+from torchnn import _C, ops
+
+small = st.integers(1, 9)
+sizes = st.one_of(small, st.integers(1, 70), st.sampled_from([127, 128, 257]))
+options = st.fixed_dictionaries(
+    {"reduction": st.sampled_from(REDUCTIONS)},
+    optional={
+        "label_smoothing": st.sampled_from([0.1, 0.5]),
+        "logit_scale": st.sampled_from([0.5, 2.0]),
+        "softcap": st.sampled_from([1.0, 30.0]),
+        "z_loss": st.sampled_from([1e-4, 0.1]),
+    },
+)
+
+
+class Case:
+    """Draws what every test needs, and then tensors."""
+
+    def __init__(self, data):
+        self.draw = data.draw
+        self.dtype = self.pick(FLOATS)
+        torch.manual_seed(self.draw(st.integers(0, 2**31)))
+        torch.set_num_threads(self.pick([1, 2]))
+        _C.use_instruction_set(self.pick(_C.supported_instruction_sets()))
+
+    def pick(self, choices):
+        return self.draw(st.sampled_from(choices))
+
+    def shape(self):
+        rest = self.draw(st.lists(small, max_size=2))
+        if not rest and self.pick([False, False, True]):
+            return self.draw(small), self.draw(st.integers(2000, 9000))
+        return self.draw(st.integers(0, 70)), self.draw(sizes), *rest
+
+    def tensor(self, *shape, values=torch.randn, junk=(), trainable=None):
+        tensor = values(shape).to(self.dtype)
+        for value in self.draw(st.lists(st.sampled_from(junk), max_size=3)) if junk else ():
+            tensor.view(-1)[torch.randint(max(1, tensor.numel()), ()) :][:1] = value
+        trainable = self.pick([True, True, False]) if trainable is None else trainable
+        return self.strided(tensor.requires_grad_(trainable))
+
+    def strided(self, tensor):
+        return restrided(tensor, self.pick(LAYOUTS))
+
+    def target(self, scores):
+        if self.pick([False, False, True]):
+            return self.tensor(*scores.shape, values=lambda s: (torch.rand(s) + 0.1) / s[1])
+        labels = labels_for(scores)
+        return self.strided(labels.masked_fill(torch.rand(labels.shape) < 0.2, -100))
+
+    def class_weight(self, classes):
+        weight = self.tensor(classes, values=lambda s: torch.rand(s) + 0.1, trainable=False)
+        return self.pick([None, weight])
+
+
+JUNK = (NAN, INF, -INF)
+
+
+@given(st.data(), options)
+def test_softmax_cross_entropy(data, options):
+    case = Case(data)
+    logits = case.tensor(*case.shape(), junk=JUNK)
+    target, weight = case.target(logits), case.class_weight(logits.shape[1])
+
+    def oracle(x, t, w):
+        if t.dim() < x.dim():  # an ignored row counts for nothing, whatever it holds
+            x = torch.where(t.unsqueeze(1) == -100, 0, x)
+        return judge.cross_entropy(x, t, w, **options)
+
+    if "z_loss" in options and not logits.isfinite().all():
+        logits = logits.detach().nan_to_num(0, 0, 0)  # the oracle's logsumexp has its own NaNs
+    check(partial(F.softmax_cross_entropy, **options), oracle, logits, target, weight, floor=1)
+
+
+@given(st.data(), options)
+def test_dense_cross_entropy(data, options):
+    case = Case(data)
+    rows, classes, features = *case.shape()[:2], case.draw(sizes)
+    x = case.tensor(rows, features)
+    linear_weight = case.tensor(classes, features, values=lambda s: torch.randn(s) / features**0.5)
+    target, bias = case.target(torch.empty(rows, classes)), case.pick([None, case.tensor(classes)])
+
+    def ours(x, linear_weight, target, bias, weight):
+        return F.dense_cross_entropy(
+            x, linear_weight, target, linear_bias=bias, weight=weight, **options
+        )
+
+    oracle = partial(judge.dense_cross_entropy, **options)
+    floor = 1 + rows * (options["reduction"] != "mean")
+    check(
+        ours,
+        oracle,
+        x,
+        linear_weight,
+        target,
+        bias,
+        case.class_weight(classes),
+        roundings=8,
+        floor=floor,
+    )
+
+
+@given(st.data())
+def test_dense(data):
+    case = Case(data)
+    (rows, inputs, *more), outputs = case.shape(), case.draw(sizes)
+    x, weight = case.tensor(*more, rows, inputs, junk=(NAN,)), case.tensor(outputs, inputs)
+    bias = case.pick([None, case.tensor(outputs)])
+    check(F.dense, T.linear, x, weight, bias, roundings=2, floor=max(x.numel(), outputs) ** 0.5)
+
+
+@given(st.data(), st.lists(st.sampled_from(["none", "sigmoid"]), min_size=1, max_size=4))
+def test_sequential(data, activations):
+    case = Case(data)
+    rows, width = case.shape()[:2]
+    args = [case.tensor(rows, width)]
+    for _ in activations:
+        inputs, width = width, case.draw(sizes)
+        args += (
+            case.tensor(width, inputs, values=lambda s: torch.randn(s) / s[1]),
+            case.tensor(width),
+        )
+
+    def oracle(x, *parameters):
+        for activation, weight, bias in zip(activations, parameters[::2], parameters[1::2]):
+            x = T.linear(x, weight, bias)
+            x = x.sigmoid() if activation == "sigmoid" else x
+        return x
+
+    ours = partial(ops.SequentialFunction.apply, tuple(activations))
+    check(ours, oracle, *args, roundings=12, floor=1 + rows)
+
+
+@given(st.data())
+def test_softmax(data):
+    case = Case(data)
+    x = case.tensor(*case.shape(), junk=JUNK)
+    dim = case.draw(st.integers(-x.dim(), x.dim() - 1))
+    check(partial(F.softmax, dim=dim), lambda x: x.softmax(dim), x, roundings=3, floor=1)
+
+
+@pytest.mark.parametrize(
+    ("ours", "twin"), [(F.relu, T.relu), (F.sigmoid, torch.sigmoid), (F.step, judge.step)]
+)
+@given(st.data())
+def test_activations(ours, twin, data):
+    case = Case(data)
+    check(ours, twin, case.tensor(*case.shape(), junk=JUNK), roundings=3, floor=1)
+
+
+@given(st.data(), st.sampled_from(REDUCTIONS))
+def test_squared_error(data, reduction):
+    case = Case(data)
+    shape = case.shape()
+    ours, twin = (partial(f, reduction=reduction) for f in (F.squared_error, T.mse_loss))
+    check(ours, twin, case.tensor(*shape, junk=JUNK), case.tensor(*shape, junk=JUNK))
+
+
+@given(st.data(), st.sampled_from(REDUCTIONS))
+def test_categorical_cross_entropy_and_accuracy(data, reduction):
+    case = Case(data)
+    p = case.tensor(*case.shape(), values=lambda s: 0.9 * torch.rand(s) + 0.01, junk=(0.0, 1.0))
+    target = case.target(p)
+    if target.dim() < p.dim():
+        expected = (p.argmax(1) == target)[target != -100].float().mean()
+        torch.testing.assert_close(F.accuracy(p, target), expected, equal_nan=True)
+        target = target.clamp_min(0)
+    ours, oracle = (
+        partial(f, reduction=reduction, eps=2**-12)
+        for f in (F.categorical_cross_entropy, judge.categorical_cross_entropy)
+    )
+    check(ours, oracle, p, target)
+
+
+@given(st.data())
+def test_arguments_at_random_give_a_result_or_a_clear_error(data):
+    def anything():
+        shape = data.draw(st.lists(st.integers(0, 3), max_size=3))
+        dtype = data.draw(st.sampled_from([*FLOATS, torch.int64, torch.uint8, torch.bool]))
+        return torch.randint(-1, 4, shape).to(dtype)
+
+    counts = {"dense": 3, "dense_cross_entropy": 3, "softmax_cross_entropy": 2, "accuracy": 2}
+    counts |= {"squared_error": 2, "categorical_cross_entropy": 2}
+    name = data.draw(st.sampled_from(F.__all__))
+    try:
+        result = getattr(F, name)(*[anything() for _ in range(counts.get(name, 1))])
+    except (TypeError, ValueError, IndexError) as error:
+        assert any(word in str(error) for word in ("input", "target", "weight", "bias"))
+    else:
+        assert isinstance(result, torch.Tensor)

@@ -1,0 +1,143 @@
+from copy import deepcopy
+from itertools import pairwise, product
+
+import pytest
+import torch
+from judge import FLOATS, LAYOUTS, check, leaf, restrided
+from torch import nn
+from torch.func import functional_call
+from torch.nn.utils import parametrize, prune
+
+import torchnn
+from torchnn.backends.cpu import SMALL_CHAIN
+
+
+def network(widths, activations):
+    layers = []
+    for sizes, activation in zip(pairwise(widths), activations):
+        layers += [nn.Linear(*sizes), *([activation()] if activation else [])]
+    return nn.Sequential(*layers)
+
+
+def check_network(twin, x, **more):
+    ours, names = torchnn.convert(deepcopy(twin)), [name for name, _ in twin.named_parameters()]
+
+    def caller(model):
+        return lambda x, *values: functional_call(model, dict(zip(names, values)), x)
+
+    check(caller(ours), caller(twin), x, *twin.parameters(), **more)
+
+
+def nodes(output):
+    """The names of the nodes from the output back to the input."""
+    node, names = output.grad_fn, []
+    while node is not None and node.next_functions:
+        names.append(node.name().removesuffix("FunctionBackward"))
+        node = node.next_functions[0][0]
+    return names
+
+
+@pytest.mark.parametrize("last", [None, nn.ReLU, nn.Sigmoid])
+@pytest.mark.parametrize("hidden", [None, nn.ReLU, nn.Sigmoid])
+@pytest.mark.parametrize("batch", [(), (0,), (2,), (61,), (3, 5)], ids=str)
+def test_activations(device, batch, hidden, last):
+    twin = network([40, 67, 33, 40], [hidden, hidden, last]).to(device)
+    check_network(twin, leaf(*batch, 40, device=device))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("rows", [3, 50, SMALL_CHAIN // 300 + 1])
+def test_small_and_large(device, rows, dtype):
+    twin = network([9, 300, 20, 4], [nn.Sigmoid, nn.Sigmoid, None]).to(device, dtype)
+    check_network(twin, leaf(rows, 9, dtype=dtype, device=device), roundings=8)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[1:])
+def test_strides(device, layout):
+    twin = network([6, 20, 5], [nn.ReLU, None]).to(device)
+    for batch in (17,), (4, 3):
+        upstream = restrided(torch.randn(*batch, 5, device=device), layout)
+        check_network(twin, restrided(leaf(*batch, 6, device=device), layout), upstream=upstream)
+
+
+def test_every_frozen_mix(device):
+    twin = network([5, 18, 7, 3], [nn.ReLU, nn.Sigmoid, None]).to(device)
+    twin[2].bias = None
+    tensors = [leaf(11, 5, device=device), *twin.parameters()]
+    for trainable in product([False, True], repeat=len(tensors)):
+        for tensor, is_trainable in zip(tensors, trainable):
+            tensor.requires_grad_(is_trainable)
+        check_network(twin, tensors[0])
+
+
+def test_other_children_run_between_stretches():
+    twin = nn.Sequential(
+        *[nn.ReLU(), nn.Linear(4, 8), nn.ReLU(inplace=True), nn.Linear(8, 8), nn.LayerNorm(8)],
+        *[nn.Linear(8, 3), nn.ReLU(), nn.Sigmoid()],
+    )
+    check_network(twin, leaf(6, 4))
+    output = torchnn.convert(twin)(leaf(6, 4))
+    assert nodes(output) == [
+        "Sigmoid",
+        "Sequential",
+        "NativeLayerNormBackward0",
+        "Sequential",
+        "ReLU",
+    ]
+
+
+def test_it_is_a_sequential():
+    model = torchnn.Sequential(torchnn.Dense(3, 4), nn.ReLU(), nn.Linear(4, 2))
+    assert list(model.state_dict()) == ["0.weight", "0.bias", "2.weight", "2.bias"]
+    assert type(model[:2]) is torchnn.Sequential and isinstance(model, nn.Sequential)
+    assert nodes(model(leaf(5, 3))) == ["Sequential"]
+    assert torchnn.Sequential()("anything") == "anything"
+
+
+def test_one_layer_used_twice():
+    layer = nn.Linear(4, 4)
+    check_network(nn.Sequential(layer, nn.ReLU(), layer), leaf(6, 4))
+
+
+class Doubled(nn.Module):
+    def forward(self, weight):
+        return 2 * weight
+
+
+CHANGES = {
+    "forward hook": lambda m: m[2].register_forward_hook(lambda _, args, out: out + 1),
+    "pre-hook": lambda m: m[1].register_forward_pre_hook(lambda _, args: args[0] - 0.1),
+    "backward hook": lambda m: m[2].register_full_backward_hook(lambda _, g, __: (3 * g[0],)),
+    "backward pre-hook": lambda m: m[3].register_full_backward_pre_hook(lambda _, g: (3 * g[0],)),
+    "parametrization": lambda m: parametrize.register_parametrization(m[2], "weight", Doubled()),
+    "pruning": lambda m: prune.l1_unstructured(m[2], "weight", 0.5),
+    "own forward": lambda m: setattr(m[1], "forward", torch.tanh),
+    "new child": lambda m: m.__setitem__(1, nn.Tanh()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_child_changed_after_the_first_call(change):
+    twin = network([4, 8, 8, 3], [nn.ReLU, nn.Sigmoid, None])
+    ours, x, results = torchnn.convert(deepcopy(twin)), leaf(6, 4), []
+    for model in ours, twin:
+        model(x)
+        change(model)
+        output = model(x)
+        results.append((output, torch.autograd.grad(output.sum(), [x, *model.parameters()])))
+    torch.testing.assert_close(*results)
+
+
+def test_global_hooks_and_patched_classes_are_obeyed(monkeypatch):
+    model, seen = torchnn.Sequential(torchnn.Dense(3, 4), torchnn.ReLU()), []
+    with nn.modules.module.register_module_forward_hook(lambda m, *_: seen.append(m)):
+        model(leaf(2, 3))
+    assert seen == [*model, model]
+    monkeypatch.setattr(torchnn.ReLU, "forward", lambda _, x: x * 0 - 1)
+    assert (model(leaf(2, 3)) == -1).all()
+
+
+def test_layers_that_do_not_fit_are_named():
+    model = torchnn.Sequential(torchnn.Dense(3, 4), torchnn.ReLU(), torchnn.Dense(5, 2))
+    with pytest.raises(ValueError, match=r"shape \(outputs, 4\) for input with 4 .* got \(2, 5\)"):
+        model(leaf(2, 3))

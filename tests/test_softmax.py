@@ -1,0 +1,39 @@
+from functools import partial
+
+import pytest
+import torch
+from judge import FLOATS, INF, LAYOUTS, NAN, check, leaf, restrided
+
+from torchnn.functional import softmax
+
+
+def check_softmax(x, dim, **more):
+    # Backward reads the rounded output, as the twin's does.
+    check(partial(softmax, dim=dim), lambda x: x.softmax(dim), x, roundings=3, **more)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(
+    "shape", [(), (9,), (0, 4), (131, 10), (70, 104), (3, 9001), (3, 21, 5, 8)], ids=str
+)
+def test_every_dim(device, shape, dtype):
+    x = leaf(*shape, dtype=dtype, device=device)
+    for dim in range(-1, len(shape)):
+        check_softmax(x, dim)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[1:])
+@pytest.mark.parametrize("shape", [(37, 5), (18, 130), (3, 70, 5)], ids=str)
+def test_strides(device, shape, layout):
+    x = restrided(leaf(*shape, device=device), layout)
+    for dim in range(len(shape)):
+        check_softmax(x, dim, upstream=restrided(torch.randn_like(x), layout), floor=0.1)
+
+
+@pytest.mark.parametrize("classes", [5, 9000])
+def test_extreme_rows(device, classes):
+    x = torch.randn(9, classes, device=device)
+    x[0, :-1] = x[1] = -INF
+    x[2, -1], x[3, -1], x[4, 0] = NAN, INF, 1000
+    x[5] = 1e8
+    check_softmax(x.requires_grad_(), -1)

@@ -1,0 +1,136 @@
+"""The softmax losses when each rank of a process group holds some of the classes.
+
+Each rank runs its own kernel on its own classes. The ranks then exchange the kernel's four numbers
+a position, and merge them as the kernel merges the parts of a long row.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from torchnn.backends import check_labels, choose_by_device
+from torchnn.backends.eager import Eager
+from torchnn.backends.loss_formula import mean_divisor, reduce
+from torchnn.backends.reference import Head, HeadResult
+from torchnn.dtypes import COMPUTE_DTYPE
+from torchnn.internals import is_transformed
+from torchnn.options import LossOptions
+
+FAILED = -1  # what a rank that has raised reports in place of its number of rows
+
+
+@dataclass
+class ClassShard:
+    """This rank's part in one call."""
+
+    group: Any
+    device: torch.device
+    first_class: int
+    total_classes: int
+    widest: int  # the most classes that any rank has
+    has_agreed: bool = False
+
+    def choose(self, *tensors: Tensor | None) -> "ClassSharded":
+        if torch.is_grad_enabled() or is_transformed():
+            raise NotImplementedError(
+                "a loss sharded by class has only first derivatives. Gather its input with "
+                "full_tensor() for create_graph=True or torch.func."
+            )
+        return ClassSharded(choose_by_device(*tensors), self)
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """Every rank's tensor, stacked."""
+        stacked = tensor.new_empty(dist.get_world_size(self.group), *tensor.shape)
+        dist.all_gather(list(stacked), tensor.contiguous(), self.group)
+        return stacked
+
+    def agree(self, rows: int, labels: Tensor | None = None) -> None:
+        """The first exchange of a call, so that no rank is left waiting in a later one."""
+        self.has_agreed = True
+        report = torch.tensor([rows, 0], device=self.device)
+        if labels is not None:
+            places = torch.arange(1, labels.numel() + 1, device=self.device)
+            report[1] = (labels.reshape(-1) * places).sum()
+        reports = self.gather(report).tolist()
+        if rows == FAILED:
+            return
+        if failed := [rank for rank, report in enumerate(reports) if report[0] == FAILED]:
+            raise RuntimeError(f"the loss was given bad arguments on rank {failed[0]} of its group")
+        if any(other != reports[0] for other in reports):
+            raise ValueError("target must be the same on every rank that shares the classes")
+
+
+class ClassSharded(Eager):
+    def __init__(self, local: Any, shard: ClassShard) -> None:
+        self.local, self.shard = local, shard
+        self.place = shard.first_class, shard.total_classes
+        for name in "chunk_bytes", "multiply", "add_rows", "logits_dtype":
+            setattr(self, name, getattr(local, name))
+
+    def _begin(self, target: Tensor, has_labels: bool, options: LossOptions) -> None:
+        if not self.shard.has_agreed:
+            if has_labels:
+                check_labels(target.cpu(), self.shard.total_classes, options.ignore_index)
+            self.shard.agree(len(target), target if has_labels else None)
+
+    def loss(
+        self,
+        logits: Tensor,
+        target: Tensor,
+        weight: Tensor | None,
+        options: LossOptions,
+        keep: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        has_labels = target.dim() < logits.dim()
+        self._begin(target, has_labels, options)
+        unreduced = options.with_reduction("none")
+        losses, statistics = self.local.loss(logits, target, weight, unreduced, True, self.place)
+        mine = statistics[:-1].view(4, *losses.shape)
+        peaks, sums, masses, costs = self.shard.gather(mine).unbind(1)
+
+        peak = peaks.amax(0)
+        total, mass = (sums * (peaks - peak).exp()).sum(0), masses.sum(0)
+        cost = (costs + torch.where(masses == 0, 0, masses * (peak - peaks))).sum(0)
+        losses = cost + mass * total.log()
+        if options.z_loss:
+            losses += options.z_loss * (peak + total.log()).square()
+        if has_labels:
+            losses.masked_fill_(target == options.ignore_index, 0)
+
+        torch.stack((peak, total, mass, cost), out=mine)
+        if options.reduction == "mean":
+            statistics[-1] = mean_divisor(target, weight, options, losses.dtype)
+        return reduce(losses, options.reduction, statistics[-1]), statistics
+
+    def loss_backward(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.local.loss_backward(*args, **kwargs, shard=self.place)
+
+    # ---- The chunked head. Every rank must cut the same chunks.
+
+    def chunk_rows(self, head: Head, rows: int, classes: int, itemsize: int) -> int:
+        wide = COMPUTE_DTYPE[head.input.dtype].itemsize
+        return super().chunk_rows(head, rows, self.shard.widest, wide)
+
+    def predict(self, logits: Tensor, options: LossOptions) -> Tensor:
+        mine = self.local.predict(logits, options).unsqueeze(1)
+        winners = self.local.predict(self.shard.gather(logits.gather(1, mine)[:, 0]).t(), options)
+        classes = self.shard.gather(mine[:, 0] + self.shard.first_class)
+        return classes.gather(0, winners.unsqueeze(0))[0]
+
+    def head(
+        self,
+        head: Head,
+        options: LossOptions,
+        predicts: bool,
+        needs: Sequence[bool],
+        grad: Tensor | None,
+    ) -> HeadResult:
+        self._begin(head.target, head.target.dim() == 1, options)
+        result = super().head(head, options, predicts, needs, grad)
+        if needs[0]:
+            dist.all_reduce(result.grads[0], group=self.shard.group)
+        return result

@@ -1,0 +1,103 @@
+"""The softmax losses on DTensors: to local tensors and a ClassShard, and back.
+
+One mesh dimension may split the classes. Along any other, the arguments are gathered.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from torchnn.backends import has_loss_kernel
+from torchnn.backends.class_sharded import FAILED, ClassShard
+
+
+class _Layout:
+    """How the classes, on dimension `dim` of `model`, lie on its mesh."""
+
+    def __init__(
+        self, model: Tensor, dim: int, input: Tensor, target: Any, weight: Any, *others: Any
+    ) -> None:
+        self.mesh = next(
+            t.device_mesh for t in (model, input, target, weight, *others) if isinstance(t, DTensor)
+        )
+        self.shard, self.axis = None, 0
+        axes = [
+            i for i, place in enumerate(getattr(model, "placements", ())) if place == Shard(dim)
+        ]
+        # The kernels give no gradient to the target or the class weights.
+        if len(axes) != 1 or not has_loss_kernel(model.device) or _wants_grad(target, weight):
+            return
+        classes, ranks = model.shape[dim], self.mesh.size(axes[0])
+        widest = -(-classes // ranks)  # DTensor shards as torch.chunk does
+        # A rank with nothing to compute has no kernel to run.
+        if model.numel() and input.numel() and (ranks - 1) * widest < classes:
+            self.axis = axes[0]
+            first = self.mesh.get_local_rank(self.axis) * widest
+            group = self.mesh.get_group(self.axis)
+            self.shard = ClassShard(group, model.device, first, classes, widest)
+
+    def replicated(self, tensor: Tensor) -> DTensor:
+        return DTensor.from_local(tensor, self.mesh, [Replicate()] * self.mesh.ndim)
+
+    def local(self, tensor: Any, class_dim: int | None = None) -> Any:
+        """The whole of a tensor, or this rank's classes of one that has them."""
+        is_split = class_dim is not None and self.shard is not None
+        if not isinstance(tensor, Tensor) or not (is_split or isinstance(tensor, DTensor)):
+            return tensor
+        spread = tensor if isinstance(tensor, DTensor) else self.replicated(tensor)
+        places: list[Any] = [Replicate()] * spread.device_mesh.ndim
+        if is_split and class_dim is not None:
+            places[self.axis] = Shard(class_dim)
+        return spread.redistribute(placements=places).to_local().resolve_neg()
+
+    def run(self, compute: Callable[[], Any]) -> Any:
+        try:
+            return compute()
+        except Exception:
+            if self.shard is not None and not self.shard.has_agreed:
+                self.shard.agree(FAILED)
+            raise
+
+
+def _wants_grad(*tensors: Any) -> bool:
+    return torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in tensors)
+
+
+@torch.compiler.disable
+def softmax_cross_entropy(local_op: Any, input: Tensor, target: Any, weight: Any) -> Tensor:
+    class_dim = min(1, input.dim() - 1)
+    layout = _Layout(input, class_dim, input, target, weight)
+    target_dim = class_dim if getattr(target, "shape", None) == input.shape else None
+    arguments = (
+        layout.local(input, class_dim),
+        layout.local(target, target_dim),
+        layout.local(weight),
+    )
+    loss = layout.run(lambda: local_op(*arguments, shard=layout.shard))
+    return layout.replicated(loss) if isinstance(input, DTensor) else loss
+
+
+@torch.compiler.disable
+def dense_cross_entropy(
+    local_op: Any, input: Tensor, linear_weight: Tensor, linear_bias: Any, target: Any, weight: Any
+) -> Any:
+    layout = _Layout(linear_weight, 0, input, target, weight, linear_bias)
+    scores = (*input.shape[:-1], linear_weight.shape[0])
+    arguments = (
+        layout.local(input),
+        layout.local(linear_weight, 0),
+        layout.local(linear_bias, 0),
+        layout.local(target, input.dim() - 1 if getattr(target, "shape", None) == scores else None),
+        layout.local(weight),
+    )
+    result = layout.run(lambda: local_op(*arguments, shard=layout.shard))
+    if not isinstance(input, DTensor):
+        return result
+    return (
+        tuple(map(layout.replicated, result))
+        if type(result) is tuple
+        else layout.replicated(result)
+    )
