@@ -224,9 +224,8 @@ def head(
         )
         weight = ours.linear.weight
         leaves = [x, weight]
-
-        def with_loss(dense: Callable[..., Tensor], loss: Callable[..., Tensor]) -> Any:
-            return lambda x, y: loss(dense(x, weight), y, reduction=reduction)
+        twin = nn.Linear(features, classes, bias=False, device="meta")
+        twin.weight, twin_loss = weight, nn.CrossEntropyLoss(reduction=reduction)
 
         def chunked(size: int) -> Step:
             options = nn.LinearCrossEntropyOptions(batch_chunk_size=size)
@@ -238,13 +237,13 @@ def head(
         result = _peers(
             ours,
             lambda x, y: F.dense_cross_entropy(x, weight, y, reduction=reduction),
-            with_loss(T.linear, T.cross_entropy),
+            lambda x, y: twin_loss(twin(x), y),
             (x, labels),
             leaves,
         )
         if classes <= 1000:
-            unfused = partial(with_loss(F.dense, F.softmax_cross_entropy), x, labels)
-            result["unfused"] = partial(training_step, unfused, leaves)
+            layer, criterion = ours.linear, torchnn.SoftmaxCrossEntropy(reduction=reduction)
+            result["unfused"] = partial(training_step, lambda: criterion(layer(x), labels), leaves)
         elif hasattr(T, "linear_cross_entropy"):
             sizes = [size for size in (128, 512, 2048) if size <= rows]
             result |= {f"chunked {size}": partial(chunked, size) for size in sizes}

@@ -1,6 +1,5 @@
 """Times peers in turns in one process, after checking that they agree."""
 
-import gc
 import os
 import platform
 import statistics
@@ -31,6 +30,7 @@ class Case:
     dtype: torch.dtype = torch.float32
     flops: float = 0  # the least that the job needs
     traffic: float = 0  # bytes, likewise
+    is_compared: bool = True
 
 
 @dataclass
@@ -107,25 +107,28 @@ def check_agreement(case: Case, steps: dict[str, Step]) -> None:
         got = [_sample(value) for value in call(step)]
         expected = expected or got
         for a, b in zip(got, expected):
-            if not (a - b).norm() <= tolerance * b.norm():
+            if case.is_compared and not (a - b).norm() <= tolerance * b.norm():
                 raise AssertionError(f"{case.name}: {peer} disagrees with {next(iter(steps))}")
 
 
-def measure(case: Case, wanted: Sequence[str], device: str, budget: float) -> Result:
+def measure(
+    case: Case, wanted: Sequence[str], device: str, budget: float, most_rounds: int = 21
+) -> Result:
     """The median over rounds in which each peer has a turn, for about `budget` seconds a peer."""
     torch.manual_seed(0)
-    torch.compiler.reset()
+    if "compiled" in wanted or "ours compiled" in wanted:
+        torch.compiler.reset()
     steps = {
         peer: build() for peer, build in case.peers().items() if peer.startswith(tuple(wanted))
     }
     check_agreement(case, steps)
     once = {peer: clock(step, 1, device) for peer, step in steps.items()}
-    rounds = int(np.clip(budget / min(once.values()), 3, 21))
+    rounds = int(np.clip(budget / min(once.values()), 3, most_rounds))
     times: dict[str, list[float]] = {peer: [] for peer in steps}
-    gc.collect()
     for _ in range(rounds):
         for peer, step in steps.items():
-            time.sleep(0.01)  # the last peer's threads stop spinning
+            if "jax" in steps:  # it has threads of its own, and each pool spins for a while
+                time.sleep(0.01)
             if once[peer] < 0.1:  # caches are warm, and this peer's threads awake
                 call(step, 2)
                 once[peer] = clock(step, 1, device)

@@ -58,6 +58,7 @@ inline Output softmax(const Tensor& input, const OptionalTensor& grad, int dim) 
   return output;
 }
 
+// The result is laid out like the last input.
 inline Output map(std::string_view formula, const std::vector<Tensor>& inputs, double scale,
                   bool sums) {
   require(!inputs.empty(), "no operands");
@@ -114,16 +115,16 @@ inline Outputs chain_backward(const Tensor& grad, const std::vector<Tensor>& inp
   add_saved(job, grad, inputs, input_activation);
 
   std::vector<Output> grads(needs.size());
-  const auto wanted = [&](std::size_t i, const Index* leading, int count, auto... last) {
+  const auto wanted = [&](std::size_t i, auto... sizes) {
     if (!needs[i]) return Matrix{};
-    grads[i] = Output::shaped(input.dtype, leading, count, last...);
+    grads[i] = Output::sized(input.dtype, sizes...);
     return (*grads[i]).matrix();
   };
-  job.grad_input = wanted(0, input.shape, input.ndim);
+  if (needs[0]) job.grad_input = (*(grads[0] = Output::like(input))).matrix();
   for (std::size_t i = 0; i < job.layers.size(); ++i) {
     Layer& layer = job.layers[i];
-    layer.grad_weight = wanted(2 * i + 1, nullptr, 0, layer.weight.rows, layer.weight.cols);
-    layer.grad_bias = wanted(2 * i + 2, nullptr, 0, layer.weight.rows);
+    layer.grad_weight = wanted(2 * i + 1, layer.weight.rows, layer.weight.cols);
+    layer.grad_bias = wanted(2 * i + 2, layer.weight.rows);
   }
   run(&Kernels::dense_backward, input.dtype, job);
   return grads;

@@ -69,6 +69,7 @@ def main() -> None:
 
     figure, (curves, shares) = plt.subplots(1, 2, figsize=(11, 4), layout="constrained")
     sums = torch.linspace(-2, 2, 201)
+    sums[100] = torch.nan  # a gap at the pole
     for name, layer in RULES.items():
         x, weight = (torch.randn(n, 4).double().requires_grad_() for n in (3, 2))
         is_gradient = torch.autograd.gradcheck(layer, (x, weight), raise_exception=False)

@@ -31,7 +31,7 @@ def are_layers(input: Tensor, *parameters: Tensor | None) -> bool:
 
 def is_distributed(*tensors: object) -> bool:
     """Whether any is a DTensor, asked without the slow import of its class."""
-    return any(type(tensor).__name__ == "DTensor" for tensor in tensors)
+    return "DTensor" in [type(tensor).__name__ for tensor in tensors]
 
 
 def is_irregular(tensor: object) -> bool:

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.fx import wrap
 
 from torchnn import checks, ops
-from torchnn.backends import check_labels
-from torchnn.backends.reference import as_rows
+from torchnn.backends import check_labels, is_faster_unfused
+from torchnn.backends.reference import Head, as_rows
 from torchnn.dtypes import COMPUTE_DTYPE, autocast, autocast_dtype, computable_with
 from torchnn.internals import is_intercepted, is_view
 from torchnn.ops.function import run
@@ -230,8 +230,13 @@ def _head(
         weight = checks.class_weight(weight, input, classes, has_labels, options)
         rows, target = as_rows(input), target.reshape(-1) if has_labels else as_rows(target)
 
-    arguments = rows, linear_weight, linear_bias, target, weight, options, predicts, shard
-    result = run(ops.DenseCrossEntropyFunction, *arguments)
+    head = Head(rows, linear_weight, linear_bias, target, weight)
+    if not predicts and shard is None and is_faster_unfused(head, options):
+        logits = ops.DenseFunction.apply(rows, linear_weight, linear_bias)
+        target = target if target.ndim == 1 else computable_with(target, input.dtype)
+        result = ops.SoftmaxCrossEntropyFunction.apply(logits, target, weight, options)
+    else:
+        result = run(ops.DenseCrossEntropyFunction, *head, options, predicts, shard)
     loss = _rounded(result[0] if predicts else result, input)
     if options.reduction == "none" and not is_flat:
         loss = loss.reshape(input.shape[:-1])

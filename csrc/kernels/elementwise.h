@@ -3,9 +3,31 @@
 // Below this many elements a second thread costs more than it saves.
 constexpr Index kMapGrain = 16384;
 
+// Operands that are single runs of one dtype need no tiles. Returns how many elements it did.
 template <std::size_t... kInput, class Function>
-void map_with(const Map& job, std::index_sequence<kInput...>, const Function& function) {
-  const Index rows = job.operands[0].rows, cols = job.operands[0].cols;
+Index map_runs(const Map& job, std::index_sequence<kInput...>, const Function& function) {
+  const Matrix& out = job.operands[0];
+  const auto is_run = [&](const Matrix& m) { return m.col_stride == 1 && m.dtype == out.dtype; };
+  if (job.total || out.rows > 1 || !is_run(out) || !(is_run(job.operands[kInput + 1]) && ...))
+    return 0;
+  with_storage(out.dtype, [&](auto element) {
+    using T = decltype(element);
+    parallel_for(out.cols / kLanes, kMapGrain / kLanes, [&](Index begin, Index end) {
+      T* const operands[] = {out.at<T>(0, 0), job.operands[kInput + 1].template at<T>(0, 0)...};
+      TORCHNN_PRAGMA(GCC unroll 4)
+      for (Index i = begin * kLanes; i < end * kLanes; i += kLanes) {
+        store(operands[0] + i, function(load(operands[kInput + 1] + i)...));
+      }
+    });
+  });
+  return out.cols & -kLanes;
+}
+
+template <std::size_t... kInput, class Function>
+void map_with(const Map& job, std::index_sequence<kInput...> numbers, const Function& function) {
+  const Index done = map_runs(job, numbers, function);
+  if (done == job.operands[0].cols) return;
+  const Index rows = job.operands[0].rows, cols = job.operands[0].cols - done;
   // An operand that runs down the columns is read in squares, so that its cache lines are used up.
   const bool crosswise = ((job.operands[kInput + 1].col_stride > 1) || ...) && rows > 1;
   const Index tile_cols = std::min(cols, crosswise ? 64 : kTileSize / 2);
@@ -29,7 +51,7 @@ void map_with(const Map& job, std::index_sequence<kInput...>, const Function& fu
         plane /= axis.size;
       }
       const auto block = [&](int i) {
-        return job.operands[i].shifted(offsets[i]).block(row, col, height, width);
+        return job.operands[i].shifted(offsets[i]).block(row, done + col, height, width);
       };
 
       const Tile inputs[] = {read(block(kInput + 1), scratch[kInput + 1].data)...};
@@ -79,6 +101,6 @@ inline void map(const Map& job) {
       return map_with(job, binary, [&](Vec x, Vec t) { return (x - t) * (x - t); });
     case Formula::squared_error_backward:
       return map_with(job, ternary,
-                      [twice](Vec grad, Vec x, Vec t) { return twice * (x - t) * grad; });
+                      [twice](Vec grad, Vec t, Vec x) { return twice * (x - t) * grad; });
   }
 }

@@ -17,6 +17,8 @@ constexpr Index kBlockDepth = 256;
 constexpr Index kBlockCols = 1024 / sizeof(Real);  // a packed block is 256 KB
 constexpr Index kBlockRows = 1056;                 // over which packing is amortised
 constexpr Index kStripRows = 48;                   // of `left` that are copied at a time
+// A shallow product is bound by its stores, which go faster in long runs: its blocks are wider.
+constexpr Index kWidening = 4;
 // Read in place, elements of `left` that are farther apart than this would evict each other.
 constexpr Index kNearStride = 1024 / sizeof(Real);
 // Up to this many rows, packing `right` would take longer than multiplying by it.
@@ -27,7 +29,7 @@ constexpr Index kProductGrain = 1 << 17;
 struct alignas(64) Workspace {
   Real panels[kBlockDepth * kBlockCols];
   Real strip[kStripRows * kBlockDepth];
-  Real operand[kStripRows * kBlockCols];
+  Real operand[kStripRows * kBlockCols * kWidening];
   Real row_sums[kBlockRows + kLanes];
   Real sums[kBlockRows * kBlockCols];
 
@@ -53,7 +55,7 @@ struct Epilogue {
 struct Factors {
   const Real* left;
   Index row_stride, depth_stride;
-  const Real* panel;
+  Tile panel;
   Index depth;
 };
 
@@ -66,7 +68,7 @@ void multiply_panel(const Factors& factors, const Epilogue& epilogue, Index top,
     __builtin_prefetch(awaited.at(top + row, col + kVectors * kLanes - 1));
 
   Vec sum[kRows][kVectors] = {};
-  const Real *left = factors.left, *right = factors.panel;
+  const Real *left = factors.left, *right = factors.panel.data;
   const Index row_stride = factors.row_stride;
   TORCHNN_PRAGMA(GCC unroll 4)
   for (Index k = factors.depth; k > 0; --k) {
@@ -79,7 +81,7 @@ void multiply_panel(const Factors& factors, const Epilogue& epilogue, Index top,
       TORCHNN_UNROLL
       for (Index v = 0; v < kVectors; ++v) sum[row][v] += x * column[v];
     }
-    left += factors.depth_stride, right += kPanelCols;
+    left += factors.depth_stride, right += factors.panel.pitch;
   }
 
   const auto each = [&](const Tile tile, const auto& function) __attribute__((always_inline)) {
@@ -172,7 +174,7 @@ inline void add_row_sums(const Matrix& block, Real* sums, Real* scratch) {
   }
 }
 
-// One block of the output, of at most kBlockRows x kBlockCols.
+// One block of the output, of at most kBlockRows x kBlockCols, or wider if shallow.
 class BlockProduct {
  public:
   BlockProduct(const Product& job, Index row, Index col, Index rows, Index cols, Workspace& space)
@@ -182,7 +184,8 @@ class BlockProduct {
         col_(col),
         rows_(rows),
         cols_(cols),
-        step_(even_part(job.left.cols, kBlockDepth, kLanes)) {}
+        unpacked_(reads_in_place(job) ? cols / kPanelCols * kPanelCols : 0),
+        step_(even_part(job.left.cols, reads_in_place(job) ? 16 : kBlockDepth, kLanes)) {}
 
   void run() {
     const Index depth = job_.left.cols;
@@ -190,7 +193,8 @@ class BlockProduct {
     if (sums_rows) std::fill_n(space_.row_sums, padded(rows_), 0);
     for (Index k = 0; k < depth; k += step_) {
       const Index count = std::min(step_, depth - k);
-      pack(job_.right.block(k, col_, count, cols_), space_.panels);
+      right_ = job_.right.block(k, col_, count, cols_);
+      pack(right_.block(0, unpacked_, count, cols_ - unpacked_), space_.panels);
       for (Index strip = 0; strip < rows_; strip += kStripRows) {
         const Matrix left =
             job_.left.block(row_ + strip, k, std::min(kStripRows, rows_ - strip), count);
@@ -202,6 +206,12 @@ class BlockProduct {
   }
 
  private:
+  // A few rows would use each packed panel only once. They stream 16 rows of `right` at a time.
+  static bool reads_in_place(const Product& job) {
+    return job.out.rows <= kFewRows && job.right.col_stride == 1 && job.right.dtype == kRealDtype &&
+           job.right.cols >= kBlockCols && job.right.rows > kBlockDepth / kWidening && !job.left_row_sums;
+  }
+
   void multiply_strip(const Matrix& left, Index strip, bool is_first, bool is_last) {
     // `left` is read where it lies, unless it must be widened or its elements are far apart.
     Factors factors{left.at<Real>(0, 0), left.row_stride, left.col_stride, {}, left.cols};
@@ -246,7 +256,10 @@ class BlockProduct {
     for (Index top = 0; top < rows; top += kPanelRows) {
       const auto* kernels = &kPanelKernels[(std::min(kPanelRows, rows - top) - 1) * kPanelVectors];
       for (Index col = 0; col < cols; col += kPanelCols) {
-        factors.panel = space_.panels + (first + col) * factors.depth;
+        factors.panel =
+            first + col < unpacked_
+                ? Tile{right_.at<Real>(0, first + col), right_.row_stride}
+                : Tile{space_.panels + (first + col - unpacked_) * factors.depth, kPanelCols};
         kernels[std::min(kPanelCols - 1, cols - col - 1) / kLanes](factors, epilogue, top, col);
       }
       factors.left += kPanelRows * factors.row_stride;
@@ -255,7 +268,10 @@ class BlockProduct {
 
   const Product& job_;
   Workspace& space_;
-  const Index row_, col_, rows_, cols_, step_;
+  const Index row_, col_, rows_, cols_;
+  const Index unpacked_;  // the columns of `right` that are read in place
+  const Index step_;
+  Matrix right_;
 };
 
 // The same for a few rows of `left` and contiguous columns of `right`: plain dot products, kLanes
@@ -297,11 +313,16 @@ inline void dot_block(const Product& job, Index col, Index cols, Workspace& spac
 }
 
 inline void multiply(const Product& job) {
+  if (job.out.col_stride > 1 && job.out.row_stride == 1 && !job.left_row_sums) {
+    return multiply({job.out.transposed(), job.right.transposed(), job.left.transposed(),
+                     job.addend.transposed(), job.activation, job.gate.transposed()});
+  }
   const Index rows = job.out.rows, cols = job.out.cols, depth = job.left.cols;
   const bool by_dots =
       rows <= kFewRows && job.right.row_stride == 1 && depth >= 4 * kLanes && !job.left_row_sums;
   // Threads that share out the rows each pack the whole of `right`, so wide outputs go by columns.
-  const bool split_cols = by_dots || cols > rows || cols >= 2 * kBlockCols;
+  const bool is_shallow = depth <= kBlockDepth / kWidening && !by_dots;
+  const bool split_cols = by_dots || cols > rows || (cols >= 2 * kBlockCols && !is_shallow);
   const Index unit = split_cols ? kPanelCols : kPanelRows, extent = split_cols ? cols : rows;
   const Index unit_work = unit * (split_cols ? rows + 4 : padded(cols)) * (depth + 8);
 
@@ -312,7 +333,7 @@ inline void multiply(const Product& job) {
         const Index top = split_cols ? 0 : begin, bottom = split_cols ? rows : end;
         const Index first = split_cols ? begin : 0, last = split_cols ? end : cols;
         const Index height = even_part(bottom - top, kBlockRows, kStripRows);
-        const Index width = even_part(last - first, kBlockCols, kPanelCols);
+        const Index width = even_part(last - first, kBlockCols * (is_shallow ? kWidening : 1), kPanelCols);
         for (Index row = top; row < bottom; row += height) {
           for (Index col = first; col < last; col += width) {
             const Index count = std::min(width, last - col);

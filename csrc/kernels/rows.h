@@ -256,9 +256,10 @@ struct Walk {
     parallel_for(blocks(), ceil_div(kRowsGrain, elements), [&](Index begin, Index end) {
       const FlushDenormals flush;
       for (Index number = begin; number < end; ++number) {
-        const Index first = number % blocks_per_group * block_size;
-        const Block block{number, number / blocks_per_group, first,
-                          std::min(block_size, positions - first)};
+        // Regrouped, neighbouring groups share cache lines, so their blocks go one after another.
+        const Index group = regroup ? number % groups : number / blocks_per_group;
+        const Index first = (regroup ? number / groups : number % blocks_per_group) * block_size;
+        const Block block{number, group, first, std::min(block_size, positions - first)};
         if (along) {
           function(Span<true>{block, 0, classes});
         } else {

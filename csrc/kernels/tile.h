@@ -61,18 +61,20 @@ void gather_columns(const Matrix from, const Tile to, Real pad) {
   }
 }
 
+// Elements that lie apart are brought together first, a run at a time, and then converted.
+constexpr Index kRun = 64;
+
 template <class T>
 void gather_elements(const Matrix from, const Tile to, Real pad) {
   for (Index row = 0; row < from.rows; ++row) {
-    for (Index col = 0; col < from.cols; col += kLanes) {
-      if (from.col_stride == 0 && col > 0) {
-        store(to.at(row, col), load(to.at(row, 0)));
-        continue;
+    T run[kRun] = {};
+    for (Index col = 0; col < from.cols; col += kRun) {
+      const Index count = std::min(kRun, from.cols - col);
+      const T* source = from.at<T>(row, col);
+      for (Index i = 0; i < count && (from.col_stride || !col); ++i) {
+        run[i] = source[i * from.col_stride];
       }
-      const Index last = std::min(kLanes, from.cols - col) - 1;
-      T lanes[kLanes];
-      for (Index i = 0; i < kLanes; ++i) lanes[i] = *from.at<T>(row, col + std::min(i, last));
-      store(to.at(row, col), load(lanes));
+      for (Index i = 0; i < count; i += kLanes) store(to.at(row, col + i), load(run + i));
     }
     std::fill(to.at(row, from.cols), to.at(row, padded(from.cols)), pad);
   }
@@ -135,11 +137,11 @@ void scatter_columns(const Tile from, const Matrix to) {
 template <class T>
 void scatter_elements(const Tile from, const Matrix to) {
   for (Index row = 0; row < to.rows; ++row) {
-    for (Index col = 0; col < to.cols; col += kLanes) {
-      T lanes[kLanes];
-      store(lanes, load(from.at(row, col)));
-      for (Index i = 0; i < std::min(kLanes, to.cols - col); ++i)
-        *to.at<T>(row, col + i) = lanes[i];
+    for (Index col = 0; col < to.cols; col += kRun) {
+      const Index count = std::min(kRun, to.cols - col);
+      T run[kRun], *target = to.at<T>(row, col);
+      for (Index i = 0; i < count; i += kLanes) store(run + i, load(from.at(row, col + i)));
+      for (Index i = 0; i < count; ++i) target[i * to.col_stride] = run[i];
     }
   }
 }

@@ -17,9 +17,10 @@ from torch.compiler import is_dynamo_compiling
 
 from torchnn.backends.cpu import cpu
 from torchnn.backends.eager import eager
-from torchnn.backends.reference import Reference, reference
+from torchnn.backends.reference import Head, Reference, reference
 from torchnn.extension import _C
 from torchnn.internals import TRACING_TENSORS, is_intercepted, is_transformed
+from torchnn.options import LossOptions
 
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
@@ -50,6 +51,11 @@ def choose_by_device(*tensors: Tensor | None) -> Reference:
     if not all(tensor is None or _holds_its_values(tensor) for tensor in tensors):
         return reference
     return _cuda() if first.is_cuda else eager
+
+
+def is_faster_unfused(head: Head, options: LossOptions) -> bool:
+    """Whether a head is so small that Dense and the loss are best run one after the other."""
+    return not is_intercepted() and _C.are_readable(*head) and cpu.is_faster_unfused(head, options)
 
 
 def has_loss_kernel(device: torch.device) -> bool:

@@ -64,10 +64,11 @@ class ChunkedHead:
         for start in range(0, self.count, self.size):
             stop = min(start + self.size, self.count)
             at = slice(start, stop) if self.kept is None else self.kept[start:stop]
+            part = x[at] if isinstance(at, slice) else x.index_select(0, at)
             grad = None if upstream is None else upstream[at]
             logits = buffer[: stop - start]
             losses[at] = self.run_chunk(
-                at, x[at], target[at], logits, unreduced, grad, grads, not start
+                at, part, target[at], logits, unreduced, grad, grads, not start
             )
         loss = losses if options.reduction == "none" else losses.sum() / divisor
         return HeadResult(loss, self.predictions, grads)
@@ -102,9 +103,9 @@ class ChunkedHead:
         if grad_x is not None and self.kept is None:
             backend.multiply(grad_x[at], logits, linear_weight, None)
         elif grad_x is not None:
-            scattered = torch.empty_like(x)
+            scattered = x.new_empty(x.shape)
             backend.multiply(scattered, logits, linear_weight, None)
-            grad_x[at] = scattered
+            grad_x.index_copy_(0, at, scattered)
         if grad_weight is not None:
             backend.multiply(grad_weight, logits.t(), x, None if is_first else grad_weight)
         if grad_bias is not None:

@@ -1,14 +1,14 @@
 """The C++ kernels, and the rule for when a matrix product goes to torch's libraries instead."""
 
 from collections.abc import Sequence
-from math import isnan
+from math import isfinite, isnan
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchnn.backends.eager import Eager
-from torchnn.backends.reference import Grads
+from torchnn.backends.reference import Grads, Head
 from torchnn.dtypes import COMPUTE_DTYPE
 from torchnn.extension import _C, model_tensor
 from torchnn.options import LossOptions
@@ -134,9 +134,8 @@ class Cpu(Eager):
     def squared_error_backward(
         self, grad: Tensor, x: Tensor, target: Tensor, reduction: str
     ) -> Tensor:
-        # The result is laid out like the last operand, so x goes last and the sign is turned.
         scale = 1 / x.numel() if reduction == "mean" else 1.0
-        return _C.map("squared_error_backward", (grad, target, x), -scale, False)
+        return _C.map("squared_error_backward", (grad, target, x), scale, False)
 
     def categorical_cross_entropy(
         self, p: Tensor, target: Tensor, reduction: str, eps: float
@@ -178,6 +177,20 @@ class Cpu(Eager):
         return _C.loss_backward(grad, logits, target, weight, options, statistics, in_place, shard)
 
     # ---- The chunked head.
+
+    def is_faster_unfused(self, head: Head, options: LossOptions) -> bool:
+        """Whether Dense and then the loss give the same sooner, and within the memory budget."""
+        x, linear_weight, _, target, _ = head
+        classes, itemsize = linear_weight.shape[0], x.itemsize
+        # Half-precision logits would be rounded. Others are held together with their gradient.
+        if itemsize == 2 or 2 * x.shape[0] * classes * itemsize > self.chunk_bytes:
+            return False
+        ignored = target.ndim == 1 and _C.check_labels(target, classes, options.ignore_index)
+        if not ignored:
+            return True
+        # Leaving rows out saves products but costs copies. A NaN in one must not be multiplied.
+        saved = ignored * linear_weight.numel()
+        return saved < 4 * SMALL_PRODUCT + 64 * x.numel() and isfinite(x.detach().sum())
 
     def logits_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return COMPUTE_DTYPE[dtype] if self.limits[dtype] == ANY_PRODUCT else dtype

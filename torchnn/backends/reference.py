@@ -195,6 +195,9 @@ class Reference:
             best if target.dim() == 2 else torch.where(target == options.ignore_index, target, best)
         )
 
+    def is_faster_unfused(self, head: Head, options: LossOptions) -> bool:
+        return False
+
     def head_formula(self, head: Head, options: LossOptions) -> tuple[Tensor, Tensor, LossFormula]:
         """The input with ignored rows zeroed, its logits, and their loss."""
         x = without_ignored_rows(head.input, head.target, options)

@@ -96,7 +96,9 @@ def _dense(x: Tensor, weight: Tensor, *_: Any) -> list[Tensor]:
 @_register(
     "dense_backward",
     "Tensor grad, Tensor? x, Tensor? weight, bool[] needs, str x_activation",
-    lambda backend, *args: backend.dense_backward(*args),
+    lambda backend, *args: [
+        g if g is None else g.contiguous() for g in backend.dense_backward(*args)
+    ],
 )
 def _dense_backward(grad: Tensor, x: Any, weight: Any, needs: Sequence[bool], _: str) -> Grads:
     return (
