@@ -20,11 +20,11 @@ constexpr Index kStripRows = 48;                   // of `left` that are copied 
 // A shallow product is bound by its stores, which go faster in long runs: its blocks are wider.
 constexpr Index kWidening = 4;
 // Read in place, elements of `left` that are farther apart than this would evict each other.
-constexpr Index kNearStride = 1024 / sizeof(Real);
+constexpr Index kNearStride = 512 / sizeof(Real);
 // Up to this many rows, packing `right` would take longer than multiplying by it.
 constexpr Index kFewRows = 8;
 // Below this many multiply-adds a second thread costs more than it saves.
-constexpr Index kProductGrain = 1 << 17;
+constexpr Index kProductGrain = 1 << 18;
 
 struct alignas(64) Workspace {
   Real panels[kBlockDepth * kBlockCols];
@@ -209,7 +209,8 @@ class BlockProduct {
   // A few rows would use each packed panel only once. They stream 16 rows of `right` at a time.
   static bool reads_in_place(const Product& job) {
     return job.out.rows <= kFewRows && job.right.col_stride == 1 && job.right.dtype == kRealDtype &&
-           job.right.cols >= kBlockCols && job.right.rows > kBlockDepth / kWidening && !job.left_row_sums;
+           job.right.cols >= kBlockCols && job.right.rows > kBlockDepth / kWidening &&
+           !job.left_row_sums;
   }
 
   void multiply_strip(const Matrix& left, Index strip, bool is_first, bool is_last) {
@@ -333,7 +334,8 @@ inline void multiply(const Product& job) {
         const Index top = split_cols ? 0 : begin, bottom = split_cols ? rows : end;
         const Index first = split_cols ? begin : 0, last = split_cols ? end : cols;
         const Index height = even_part(bottom - top, kBlockRows, kStripRows);
-        const Index width = even_part(last - first, kBlockCols * (is_shallow ? kWidening : 1), kPanelCols);
+        const Index width =
+            even_part(last - first, kBlockCols * (is_shallow ? kWidening : 1), kPanelCols);
         for (Index row = top; row < bottom; row += height) {
           for (Index col = first; col < last; col += width) {
             const Index count = std::min(width, last - col);
