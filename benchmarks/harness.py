@@ -59,6 +59,7 @@ def training_step(forward: Callable[[], Tensor], leaves: Sequence[Tensor]) -> St
         output.backward(upstream)
         return [output, leaves[0].grad]
 
+    step.leaves = leaves
     return step
 
 

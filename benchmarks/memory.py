@@ -1,0 +1,70 @@
+"""Peak memory of a training step, beyond its inputs and their gradients. On the CPU, Linux only."""
+
+import argparse
+import os
+import re
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import cases
+import torch
+from harness import Case, hardware, markdown
+from tqdm import tqdm
+
+
+def memory_cases(device: str) -> list[Case]:
+    if device != "cpu":
+        return [case for suite in cases.suites(device).values() for case in suite]
+    return [
+        cases.loss((2048, 50_257), device=device),
+        cases.network(1024, (1024, 1024, 1024, 100), device=device),
+        cases.network(10_240, (256, 256, 256, 256, 10), device=device),
+        *[cases.head(shape, device=device) for shape in cases.HEADS],
+        cases.head((81_920, 256, 8000), device=device),
+        cases.head((8192, 256, 8000), torch.bfloat16, device=device),
+    ]
+
+
+def resident(field: str) -> int:
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def peak(number: int, peer: str, device: str) -> str:
+    case = memory_cases(device)[number]
+    build = case.peers().get(peer)
+    # Without native half-precision products the peers would take many minutes.
+    if build is None or (device == "cpu" and case.dtype.itemsize == 2 and peer != "module"):
+        return ""
+    step = build()
+    step()  # compiles, and loads what a first call loads
+    gradients = sum(leaf.nbytes for leaf in step.leaves)
+    for leaf in step.leaves:
+        leaf.grad = None
+    if device == "cpu":
+        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+        before, _, after = resident("VmRSS"), step(), resident("VmHWM")
+    else:
+        torch.cuda.reset_peak_memory_stats()
+        before, _, after = torch.cuda.memory_allocated(), step(), torch.cuda.max_memory_allocated()
+    return f"{max(0, after - before - gradients) / 1e6:,.1f} MB"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--peers", nargs="*", default=["eager"], help='also compiled, "chunked 512"')
+    args = parser.parse_args()
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that what is freed leaves the process
+
+    rows = []
+    for number, case in enumerate(tqdm(memory_cases(args.device), leave=False, disable=None)):
+        rows.append([case.name])
+        for peer in "module", *args.peers:
+            with ProcessPoolExecutor(1, get_context("spawn")) as process:
+                rows[-1].append(process.submit(peak, number, peer, args.device).result())
+    print(hardware(args.device), markdown(["", "torchnn", *args.peers], rows), sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()
