@@ -282,7 +282,7 @@ def suites(device: str) -> dict[str, list[Case]]:
         return [kind(*spec, device=device, **more) for spec in specs]
 
     if device != "cpu":
-        shapes = [(8192, 32_000), (8192, 128_256)]
+        shapes = [(8192, 32_000), (8192, 128_256), (8192, 50_257)]
         return {
             "loss": each(loss, [(s, dtype) for s in shapes for dtype in (bfloat16, float32)]),
             "head": each(head, [((8192, 4096, 128_256), bfloat16)]),

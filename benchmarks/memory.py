@@ -53,7 +53,9 @@ def peak(number: int, peer: str, device: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--peers", nargs="*", default=["eager"], help='also compiled, "chunked 512"')
+    parser.add_argument(
+        "--peers", nargs="*", default=["eager"], help='also compiled, "chunked 512"'
+    )
     args = parser.parse_args()
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that what is freed leaves the process
 

@@ -4,6 +4,7 @@ import argparse
 import math
 import random
 from collections.abc import Callable
+from itertools import pairwise
 from statistics import geometric_mean
 
 import cases
@@ -48,7 +49,7 @@ def draw_case(op: str, draw: Draw, scale: float) -> tuple[Case, int]:
         return case, max(m * k, k * n, m * n)
     if op == "network":
         widths = [draw.size(2, 1500) for _ in range(draw.randint(3, 5))]
-        weights = [a * b for a, b in zip(widths, widths[1:])]
+        weights = [a * b for a, b in pairwise(widths)]
         batch = draw.size(1, min(2e4, work / sum(weights)))
         case = cases.network(batch, widths, dtype, device="cpu", backward=draw.random() < 0.7)
         return case, max(batch * max(widths), *weights)
@@ -106,15 +107,10 @@ def main() -> None:
             peers = ["module", "function", "eager"]
             if args.compile_every and number % args.compile_every == 0:
                 peers += ["ours compiled", "compiled"]
-            results.append((measure(case, peers, "cpu", 0.02, most_rounds=5), size))
-            if (
-                size >= LARGE
-                and (ratio := results[-1][0].speedup(peers=["eager"])) < args.show_below
-            ):
-                print(
-                    f"{ratio:.2f}x {op} {case.name} {results[-1][0].seconds['module'] * 1e6:.0f} µs",
-                    flush=True,
-                )
+            result = measure(case, peers, "cpu", 0.02, most_rounds=5)
+            results.append((result, size))
+            if size >= LARGE and result.speedup(peers=["eager"]) < args.show_below:
+                print(f"{result.speedup(peers=['eager']):.2f}x: {case.name}", flush=True)
         rows.append(summary(op, results))
     header = ["", "module", "function", "compiled", "worst, small", "mean, large", "worst, large"]
     print(markdown(header, rows))

@@ -75,9 +75,8 @@ def main() -> None:
         is_gradient = torch.autograd.gradcheck(layer, (x, weight), raise_exception=False)
         losses, accuracy = train(layer, args.steps)
         print(f"{name}: gradcheck {'passes' if is_gradient else 'fails'}, accuracy {accuracy:.3f}")
-        print(
-            f"  weights 1 and -0.999 send back {error_sent_back(layer, -0.999):.0f} of an error of 1"
-        )
+        share = error_sent_back(layer, -0.999)
+        print(f"  weights 1 and -0.999 send back {share:.0f} of an error of 1")
         curves.semilogy(losses, label=name)
         shares.plot(sums, [error_sent_back(layer, total - 1) for total in sums.tolist()])
     curves.set(title="Training on digits", xlabel="step", ylabel="squared error")

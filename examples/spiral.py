@@ -56,10 +56,8 @@ def main() -> None:
 
     with torch.no_grad():
         for name, (x, labels) in ("training", training), ("held out", held_out):
-            logits = model(x)
-            print(
-                f"{name}: loss {criterion(logits, labels):.3f}, accuracy {accuracy(logits, labels):.3f}"
-            )
+            loss, score = criterion(model(x), labels), accuracy(model(x), labels)
+            print(f"{name}: loss {loss:.3f}, accuracy {score:.3f}")
         draw(model, *held_out, losses, args.picture)
     print(f"Saved {args.picture}")
 

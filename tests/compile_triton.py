@@ -25,6 +25,8 @@ class Compiler(Cuda):
             name, value = parameter.name, arguments[parameter.name]
             if isinstance(value, torch.Tensor):
                 signature[name] = POINTERS[value.dtype]
+            elif parameter.do_not_specialize:
+                signature[name] = "i32"
             elif parameter.annotation_type:
                 signature[name] = parameter.annotation_type
             elif parameter.is_constexpr or value is None or value == 1:  # as a launch specialises

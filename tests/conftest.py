@@ -1,4 +1,5 @@
 import os
+from importlib import import_module
 
 import pytest
 import torch
@@ -23,8 +24,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
-# Every way in which an op can be computed. "library" sends all products to torch.
-ROUTES = [*_C.supported_instruction_sets(), "reference", "library", CUDA]
+# Every way in which an op can be computed. "eager" is what a device without kernels gets, and
+# "library" sends all products to torch.
+ROUTES = [*_C.supported_instruction_sets(), "reference", "eager", "library", CUDA]
 
 
 def pytest_runtest_setup(item):
@@ -41,17 +43,28 @@ def seed_and_restore():
     _C.use_instruction_set(instruction_set)
 
 
+@pytest.fixture(autouse=True)
+def heads_fused(monkeypatch):
+    """A head as small as the tests' would run as Dense and the loss, which have their own tests."""
+    monkeypatch.setattr(torchnn.functional, "is_faster_unfused", lambda *_: False)
+
+
+@pytest.fixture
+def small_heads_unfused(heads_fused, monkeypatch):
+    monkeypatch.setattr(torchnn.functional, "is_faster_unfused", backends.is_faster_unfused)
+
+
 def take_route(route, monkeypatch):
     """Makes the ops take this route, and returns the device to put tensors on."""
     if route == "cuda":
         return "cuda"
-    if route == "reference":
-        monkeypatch.setattr(backends, "cpu", backends.reference)
+    if route in ("reference", "eager"):
+        monkeypatch.setattr(backends, "cpu", getattr(backends, route))
     elif route == "triton":
         if os.environ.get("TRITON_INTERPRET") != "1":
             pytest.skip("with a GPU, these cases run on it")
         pytest.importorskip("triton")
-        monkeypatch.setattr(backends, "cpu", backends._cuda())
+        monkeypatch.setattr(backends, "cpu", import_module("torchnn.backends.cuda").cuda)
     else:
         limit = 0 if route == "library" else ANY_PRODUCT
         monkeypatch.setattr(backends.cpu, "limits", dict.fromkeys(backends.cpu.limits, limit))
@@ -67,7 +80,7 @@ def device(request, monkeypatch):
 
 @pytest.fixture(
     params=[
-        *[route for route in ROUTES if route != "library"],
+        *[route for route in ROUTES if route not in ("eager", "library")],
         pytest.param(
             "triton",
             # The interpreter computes with NumPy, which remarks on every infinity.

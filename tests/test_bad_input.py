@@ -60,10 +60,12 @@ VALUE_ERRORS = {
     "label_smoothing must be .* got nan": lambda: torchnn.SoftmaxCrossEntropy(
         label_smoothing=np.nan
     ),
-    "logit_scale must be finite, got inf": lambda: loss(X, Y, logit_scale=np.inf),
+    "logit_scale must be finite, .* got inf": lambda: loss(X, Y, logit_scale=np.inf),
     "softcap must be positive .* got 0": lambda: torchnn.DenseCrossEntropy(3, 5, softcap=0),
-    "z_loss must be finite and not negative, got -1": lambda: loss(X, Y, z_loss=-1),
-    "eps must be above 0 and below 0.5, got 0": lambda: torchnn.CategoricalCrossEntropy(eps=0),
+    "z_loss must be between 0 and 1e30, got -1": lambda: loss(X, Y, z_loss=-1),
+    "eps must be at least 1e-30 and below 0.5, got 0": lambda: torchnn.CategoricalCrossEntropy(
+        eps=0
+    ),
     r"dim 2 is out of range for input of shape \(4, 3\)": lambda: F.softmax(X, 2),
     "out_features must not be negative, got -1": lambda: torchnn.Dense(2, -1),
     "input must have at least one class": lambda: F.accuracy(X[:, :0], Y),

@@ -81,7 +81,9 @@ def test_without_gradients(op, mode):
 @pytest.mark.parametrize("name", [n for n in OPS if n.startswith(("dense", "loss", "head"))])
 def test_the_output_may_be_changed_in_place(name, plain_device):
     op = Op(name, plain_device)
-    op.agree(lambda function: with_grads(lambda *args: function(*args).mul_(2), op.args))
+    for x in op.args[0], op.args[0].as_subclass(Tagged):
+        args = [x, *op.args[1:]]
+        op.agree(lambda function, args=args: with_grads(lambda *a: function(*a).mul_(2), args))
 
 
 TRANSFORMS = {

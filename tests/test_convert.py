@@ -84,6 +84,7 @@ class Mine(nn.Linear):
         nn.Softmax(),
         nn.CrossEntropyLoss(label_smoothing=-0.1),
         nn.CrossEntropyLoss(label_smoothing=torch.tensor(0.1)),
+        nn.CrossEntropyLoss(ignore_index=torch.tensor(1)),
         nn.Tanh(),
     ],
     ids=lambda module: type(module).__name__,

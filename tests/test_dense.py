@@ -92,3 +92,20 @@ def test_bits_do_not_depend_on_threads(instruction_set, monkeypatch):
 def test_who_takes_large_products(processor, ours):
     expected = {dtype: ANY_PRODUCT if dtype in ours else SMALL_PRODUCT for dtype in FLOATS}
     assert product_limits(*processor) == expected
+
+
+def test_a_weight_with_its_own_linear_is_obeyed():
+    class Doubling(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            result = super().__torch_function__(function, types, args, kwargs)
+            return 2 * result if function is T.linear else result
+
+    x, weight, bias = operands(2, 3, 4)
+    torch.testing.assert_close(
+        dense(x, weight.as_subclass(Doubling), bias), 2 * dense(x, weight, bias)
+    )
+
+
+def test_one_element_has_ordinary_strides():
+    assert dense(torch.ones(1, 3), torch.ones(1, 3)).stride() == (1, 1)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from judge import FLOATS, LAYOUTS, NAN, REDUCTIONS, assert_near, check, leaf, restrided
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import torchnn
 from torchnn import backends
@@ -198,12 +199,14 @@ def test_a_hook_on_the_layer_is_obeyed(probabilities):
     head = torchnn.DenseCrossEntropy(9, 70, reduction="none")
     x, _, labels, _ = operands((3, 4))
     labels[0, 0] = -100
+    x = x if probabilities else x.masked_fill((labels == -100)[..., None], NAN)
     target = torch.rand(3, 4, 70) if probabilities else labels
     doubled = deepcopy(head)
     doubled.logit_scale = 2.0
     head.linear.register_forward_hook(lambda _, args, logits: 2 * logits)
     got, expected = (module(x, target, return_predictions=True) for module in (head, doubled))
     torch.testing.assert_close(got, expected)
+    assert torch.autograd.grad(got[0].sum(), head.linear.weight)[0].isfinite().all()
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -229,3 +232,32 @@ def test_equals_hugging_face_with_tied_weights_padding_and_accumulation():
         (loss + expected).backward()
     for mine, theirs in zip(body.parameters(), stock.transformer.parameters(), strict=True):
         torch.testing.assert_close(mine.grad, theirs.grad)
+
+
+def test_no_weight_gradient_is_held_for_few_rows_or_under_checkpointing():
+    assert ours(*operands((40,), 64)).grad_fn.early_grads is not None
+    assert ours(*operands((8,), 64)).grad_fn.early_grads is None
+    assert checkpoint(ours, *operands((40,), 64), use_reentrant=False).grad_fn.early_grads is None
+
+
+def test_second_derivatives_do_not_round_the_logits():
+    x, linear_weight, labels, _ = operands((64,), 32, dtype=torch.bfloat16)
+    loss = ours(8 * x, linear_weight, labels)
+    grads = [
+        torch.autograd.grad(loss, linear_weight, retain_graph=True, create_graph=graph)
+        for graph in (False, True)
+    ]
+    assert_near(grads[1][0], grads[0][0].double(), roundings=2)
+
+
+@pytest.mark.parametrize("ignored", [0, 2, 20])
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_small_heads_take_the_unfused_route(small_heads_unfused, ignored, reduction):
+    x, linear_weight, labels, bias = operands()
+    labels[:ignored] = -100
+    check_head(x, linear_weight, labels, bias, reduction=reduction, **EVERYTHING)
+    assert ours(x, linear_weight, labels).grad_fn.name() == "SoftmaxCrossEntropyFunctionBackward"
+    dirty = x.detach().masked_fill((labels == -100)[:, None], NAN)
+    assert (
+        torch.autograd.grad(ours(dirty, linear_weight, labels), linear_weight)[0].isfinite().all()
+    )

@@ -37,6 +37,7 @@ pytestmark = [pytest.mark.distributed, pytest.mark.timeout(180)]
 def serve(rank, store, connection):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
+    backends.cpu.chunk_bytes = 500  # so that small heads go in several chunks
     limit = timedelta(seconds=60)
     dist.init_process_group("gloo", f"file://{store}", limit, world_size=2, rank=rank)
     mesh = init_device_mesh("cpu", (2,))
@@ -196,7 +197,7 @@ def targets(rows, classes, *rest):
 def assert_same_as_alone(ours, oracle, sharded, plain):
     got, expected = whole(ours(*sharded)), oracle(*plain)
     upstream = torch.randn_like(expected)
-    for output, leaves in (got, sharded), (expected, plain):
+    for output in got, expected:
         output.backward(upstream)
     assert_close(got, expected)
     assert_close([whole(t.grad) for t in sharded], [t.grad for t in plain])
@@ -247,7 +248,6 @@ def other_placements(mesh):
 
 
 def sharded_head(mesh):
-    backends.cpu.chunk_bytes = 1000
     placements = [
         [None, Shard(0), Shard(0)],
         [Shard(0), Shard(0), None],
@@ -267,6 +267,36 @@ def sharded_head(mesh):
     assert_close(*[each(x, labels, return_predictions=True) for each in (head, alone)])
 
 
+def hooks_of_a_sharded_head(mesh):
+    alone, rank = torchnn.DenseCrossEntropy(4, 9), mesh.get_rank()
+    x, labels = torch.randn(6, 4), torch.randint(9, (6,))
+    expected = alone(x, labels)
+    expected.backward()
+    for layout, mine in (Partial(), x / 2), (Shard(0), x.chunk(2)[rank]):
+        plan = {"linear": ColwiseParallel(input_layouts=layout)}
+        head = parallelize_module(torchnn.DenseCrossEntropy(4, 9), mesh, plan)
+        head.linear.weight = nn.Parameter(distribute_tensor(alone.linear.weight, mesh, [Shard(0)]))
+        loss = head(mine, labels)
+        loss.backward()
+        assert_close((loss, grads(head)), (expected, grads(alone)))
+
+    for is_local in False, True:
+        plan = {"linear": ColwiseParallel(use_local_output=is_local)}
+        head = parallelize_module(deepcopy(alone), mesh, plan)
+        head.linear.register_forward_hook(lambda _, args, logits: 2 * logits)
+        with pytest.raises(ValueError, match="use_local_output") if is_local else nullcontext():
+            assert_close(whole(head(x, labels)), alone(2 * x, labels))
+
+
+def half_precision_is_summed_in_full(mesh):
+    x, weight = torch.randn(20, 8).bfloat16(), (torch.randn(50, 8) + 5).bfloat16()
+    labels = torch.randint(50, (20,))
+    sharded, plain = placed(mesh, [x, weight], [None, Shard(0)])
+    for leaves in sharded, plain:
+        F.dense_cross_entropy(*leaves, labels).backward()
+    assert_close(sharded[0].grad, plain[0].grad)
+
+
 def little_is_exchanged(mesh):
     head = parallelize_module(
         torchnn.DenseCrossEntropy(8, 5000), mesh, {"linear": ColwiseParallel()}
@@ -277,7 +307,7 @@ def little_is_exchanged(mesh):
         head(x, labels).backward()
         F.softmax_cross_entropy(logits, labels).backward()
     sent = [e.input_shapes[0] for e in profile.events() if e.name.startswith("gloo:")]
-    assert sent == [[2], [4, 10], [10, 8], [2], [4, 10]]
+    assert sent == [[5], *[[4, 1]] * 10, [10, 8], [5], [4, 10]]  # the head's chunks are one row
 
 
 def errors_reach_every_rank(mesh):
@@ -295,10 +325,28 @@ def errors_reach_every_rank(mesh):
             loss(good.flip(0) if is_bad else good)
         assert whole(loss(good)).isfinite()
 
+    with pytest.raises(ValueError if is_bad else RuntimeError, match=r"features|rank 1"):
+        F.dense_cross_entropy(x[:, is_bad:], weight, good)
+    for mine in x + is_bad, x.clone().requires_grad_(is_bad):
+        with pytest.raises(ValueError, match="must be the same on every rank"):
+            F.dense_cross_entropy(mine, weight, torch.rand(4, 6))
+    for width, shape in (4 + 2 * is_bad, {"shape": (4, 10), "stride": (10, 1)}), (6 - is_bad, {}):
+        uneven = DTensor.from_local(torch.randn(4, width), mesh, [Shard(1)], **shape)
+        with pytest.raises(ValueError, match="classes"):
+            F.softmax_cross_entropy(uneven, good)
+
 
 @pytest.mark.parametrize(
     "scenario",
-    [sharded_loss, other_placements, little_is_exchanged, sharded_head, errors_reach_every_rank],
+    [
+        sharded_loss,
+        other_placements,
+        little_is_exchanged,
+        hooks_of_a_sharded_head,
+        half_precision_is_summed_in_full,
+        sharded_head,
+        errors_reach_every_rank,
+    ],
 )
 def test_sharded_by_class(on_both_ranks, scenario):
     on_both_ranks(scenario)

@@ -47,7 +47,11 @@ def test_an_unknown_instruction_set_is_refused():
 
 def test_an_unbuilt_extension_says_what_to_do(tmp_path):
     shutil.copytree(ROOT / "torchnn", tmp_path / "torchnn", ignore=shutil.ignore_patterns("*.so"))
-    code = "import sys; sys.meta_path[:] = [f for f in sys.meta_path if 'editable' not in str(f)]; import torchnn"
+    code = """
+        import sys
+        sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in str(finder)]
+        import torchnn
+        """
     assert "Run `pip install -e .`" in python(code=code, cwd=tmp_path, fails=True)
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from judge import FLOATS, INF, LAYOUTS, NAN, REDUCTIONS, check, labels_for, restrided
 
 import torchnn.functional as F
-from torchnn import _C, ops
+from torchnn import _C, backends, ops
 
 small = st.integers(1, 9)
 sizes = st.one_of(small, st.integers(1, 70), st.sampled_from([127, 128, 257]))
@@ -89,7 +89,7 @@ def test_softmax_cross_entropy(data, options):
 
 
 @given(st.data(), options)
-def test_dense_cross_entropy(data, options):
+def test_dense_cross_entropy(small_heads_unfused, monkeypatch, data, options):
     case = Case(data)
     rows, classes, features = *case.shape()[:2], case.draw(sizes)
     x = case.tensor(rows, features)
@@ -102,6 +102,7 @@ def test_dense_cross_entropy(data, options):
         )
 
     oracle = partial(judge.dense_cross_entropy, **options)
+    monkeypatch.setattr(backends.cpu, "chunk_bytes", case.pick([2000, 50_000, 1 << 26]), False)
     floor = 1 + rows * (options["reduction"] != "mean")
     check(
         ours,

@@ -1,4 +1,5 @@
 from copy import deepcopy
+from functools import partial
 from itertools import pairwise, product
 
 import pytest
@@ -9,6 +10,7 @@ from torch.func import functional_call
 from torch.nn.utils import parametrize, prune
 
 import torchnn
+from torchnn import backends
 from torchnn.backends.cpu import SMALL_CHAIN
 
 
@@ -141,3 +143,62 @@ def test_layers_that_do_not_fit_are_named():
     model = torchnn.Sequential(torchnn.Dense(3, 4), torchnn.ReLU(), torchnn.Dense(5, 2))
     with pytest.raises(ValueError, match=r"shape \(outputs, 4\) for input with 4 .* got \(2, 5\)"):
         model(leaf(2, 3))
+
+
+@pytest.mark.parametrize("dtype", FLOATS[2:], ids=str)
+def test_half_precision_is_the_same_with_and_without_gradients(device, dtype):
+    model = torchnn.convert(network([64, 256, 8], [nn.ReLU, None])).to(device, dtype)
+    x = leaf(64, 64, dtype=dtype, device=device)
+    output = model(x)
+    with torch.no_grad():
+        assert torch.equal(model(x), output)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_create_graph_does_not_move_the_masks(dtype):
+    model = torchnn.convert(network([64, 256, 256, 1], [nn.ReLU, nn.ReLU, None])).to(dtype)
+    x = leaf(8, 64, 64, dtype=dtype)
+    output = model(x).sum()
+    [plain] = torch.autograd.grad(output, x, retain_graph=True)
+    with torch.autocast("cpu"):
+        [differentiable] = torch.autograd.grad(output, x, create_graph=True)
+    assert (differentiable - plain).float().norm() < 0.01 * plain.float().norm()
+
+
+def test_frozen_layers_do_not_keep_their_input():
+    twin, x = network([4, 8, 4], [nn.ReLU, None]).requires_grad_(False), leaf(6, 4)
+
+    def residual(model, x):
+        hidden = x * 1
+        hidden += model(hidden)
+        return hidden
+
+    check(partial(residual, torchnn.convert(deepcopy(twin))), partial(residual, twin.double()), x)
+
+
+@pytest.mark.parametrize("kind", ["complex", "sparse"])
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_layers_that_cannot_be_fused_still_run(kind):
+    twin = nn.Sequential(nn.Linear(3, 3, dtype=torch.cfloat if kind == "complex" else None))
+    if kind == "sparse":
+        twin[0].weight = nn.Parameter(twin[0].weight.detach().to_sparse_csr())
+    x = torch.randn(2, 3, dtype=twin[0].bias.dtype)
+    expected = twin(x)
+    torch.testing.assert_close(torchnn.convert(twin)(x), expected)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_only_the_gradients_asked_for_are_computed(monkeypatch, depth):
+    model = torchnn.convert(network([300] * (depth + 1), [nn.ReLU] * depth))
+    model, x, computed = model[0] if depth == 1 else model, leaf(100, 300), []
+    for name in "dense_backward", "chain_backward":
+        backward = getattr(backends.cpu, name)
+        spy = lambda *args, f=backward: computed.append(f(*args)) or computed[-1]  # noqa: E731
+        monkeypatch.setattr(backends.cpu, name, spy, raising=False)
+    leaves, output = [x, *model.parameters()], model(x).sum()
+    expected = torch.autograd.grad(output, leaves, retain_graph=True)
+    for i, tensor in enumerate(leaves):
+        torch.testing.assert_close(
+            torch.autograd.grad(output, tensor, retain_graph=True)[0], expected[i]
+        )
+        assert [grad is not None for grad in computed[-1]] == [t is tensor for t in leaves]

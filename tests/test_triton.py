@@ -81,3 +81,20 @@ def test_cuda_graphs():
 def test_a_gpu_that_is_not_the_current_one():
     logits = leaf(64, 1000, device="cuda:1")
     check(softmax_cross_entropy, cross_entropy, logits, labels_for(logits))
+
+
+@pytest.mark.triton
+def test_a_function_called_directly_cannot_leave_its_tensors(monkeypatch):
+    take_route("triton", monkeypatch)
+    x, labels = leaf(4, 3), torch.zeros(4, dtype=torch.int64)
+    for args in (x, labels[:2]), (x, labels, x[0, :1]), (x[..., None, None], labels), (x, x[:2]):
+        with pytest.raises(ValueError, match="wrong shape"):
+            torchnn.ops.SoftmaxCrossEntropyFunction.apply(*args)
+
+
+@pytest.mark.triton
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton has a driver here")
+def test_a_triton_that_cannot_run_gives_way():
+    pytest.importorskip("triton")
+    with pytest.warns(UserWarning, match="cannot use Triton"):
+        assert torchnn.backends._cuda.__wrapped__() is torchnn.backends.eager

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, is_autocast_enabled
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function_unary
 
+from torchnn.backends import PLAIN_TENSORS
 from torchnn.dtypes import COMPUTE_DTYPE, autocast, autocast_dtype, computable_with
 from torchnn.extension import _C
 from torchnn.options import LossOptions
@@ -39,10 +41,22 @@ def is_irregular(tensor: object) -> bool:
     return isinstance(tensor, Tensor) and (tensor.layout is not torch.strided or tensor.is_nested)
 
 
+def is_ordinary(tensor: Any) -> bool:
+    """A plain strided tensor of a dtype that the ops take."""
+    is_plain = type(tensor) in PLAIN_TENSORS and not is_irregular(tensor)
+    return is_plain and tensor.dtype in COMPUTE_DTYPE
+
+
+def has_own_linear(tensor: Any) -> bool:
+    """Whether PyTorch's `linear` may know something of this tensor that its formula does not."""
+    is_subclass = isinstance(tensor, Tensor) and type(tensor) not in PLAIN_TENSORS
+    return is_irregular(tensor) or (is_subclass and has_torch_function_unary(tensor))
+
+
 def real(name: str, tensor: Tensor) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a Tensor, got {type(tensor).__name__}")
-    if tensor.layout is not torch.strided or tensor.is_nested:
+    if is_irregular(tensor):
         kind = "nested" if tensor.is_nested else tensor.layout
         raise TypeError(f"{name} must be an ordinary strided tensor, got a {kind} one")
     if tensor.dtype not in COMPUTE_DTYPE and (
@@ -98,6 +112,10 @@ def _parameter(name: str, tensor: Tensor, input: Tensor) -> None:
 def target(target: Tensor, input: Tensor, scores: Sequence[int], labels: Sequence[int]) -> Tensor:
     """Probabilities of shape `scores` as they are, or labels of shape `labels` as int64."""
     beside("target", target, input)
+    if (
+        len(labels) == 0 and target.shape == (1,) and scores != (1,)
+    ):  # PyTorch takes this for one label
+        target = target[0]
     shape = target.shape
     if len(shape) == len(labels) and shape == labels:
         if target.dtype is torch.int64:
@@ -120,9 +138,6 @@ def classification(input: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
     if rank == 0:
         raise ValueError("input must have shape (C,), (N, C) or (N, C, ...), got a scalar")
     if rank == 1:
-        beside("target", given, input)
-        if given.shape == (1,) and shape != (1,):  # PyTorch takes this for one label
-            given = given[0]
         return input.unsqueeze(0), target(given, input, shape, ()).unsqueeze(0)
     if rank == 2:
         return input, target(given, input, shape, (shape[0],))

@@ -1,13 +1,13 @@
 """Adoption in one line: turns the `torch.nn` layers of a model into torchnn's."""
 
-from numbers import Real
 from typing import Any, TypeVar
 
 from torch import nn
 
 from torchnn import modules
-from torchnn.backends import PLAIN_TENSORS
-from torchnn.dtypes import COMPUTE_DTYPE
+from torchnn.checks import is_ordinary
+from torchnn.internals import is_customized
+from torchnn.options import loss_options
 from torchnn.sequential import Sequential
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -24,17 +24,25 @@ _TWINS: dict[Any, type[nn.Module]] = {
 }
 
 
+def _ignore_index(module: Any) -> Any:
+    index = getattr(module, "ignore_index", None)
+    return -100 if index is None else index
+
+
 def _behaves_the_same(module: Any, ours: type[nn.Module]) -> bool:
     if ours is modules.Dense:
-        return type(module.weight) in PLAIN_TENSORS and module.weight.dtype in COMPUTE_DTYPE
+        return is_ordinary(module.weight)
     if ours is modules.Softmax:
         return module.dim is not None  # the twin then guesses one from each input's rank
-    if ours is modules.DenseCrossEntropy and module.out_features:
+    # This twin never calls its layer, and so ignores the hooks that ours would obey.
+    if ours is modules.DenseCrossEntropy and (module.out_features or is_customized(module.linear)):
         return False
-    if ours in (modules.SquaredError, modules.SoftmaxCrossEntropy, modules.DenseCrossEntropy):
-        smoothing = getattr(module, "label_smoothing", 0)
-        is_valid = isinstance(smoothing, Real) and 0 <= float(smoothing) <= 1
-        return is_valid and module.reduction in ("mean", "sum", "none")
+    if hasattr(module, "reduction") and ours is not Sequential:
+        smoothing = getattr(module, "label_smoothing", 0.0)
+        try:
+            loss_options(_ignore_index(module), module.reduction, smoothing, 1.0, None, 0.0)
+        except (TypeError, ValueError):
+            return False
     return True
 
 
@@ -50,6 +58,6 @@ def convert(model: Model) -> Model:
         ours = _TWINS.get(type(module))
         if ours is not None and _behaves_the_same(module, ours):
             module.__class__ = ours
-            if ours is modules.DenseCrossEntropy and module.ignore_index is None:
-                module.ignore_index = -100
+            if ours is modules.DenseCrossEntropy:
+                module.ignore_index = _ignore_index(module)
     return model

@@ -1,5 +1,6 @@
 """The dtypes that torchnn stores, computes in, and is told to use by autocast."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -33,6 +34,13 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     ):
         return torch.get_autocast_dtype(device)
     return None
+
+
+def no_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
+    """For arithmetic whose dtypes have been settled."""
+    if autocast_dtype(tensor) is None:
+        return nullcontext()
+    return torch.autocast(tensor.device.type, enabled=False)
 
 
 def autocast(dtype: torch.dtype, *arguments: Any) -> list[Any]:

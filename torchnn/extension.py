@@ -3,6 +3,7 @@
 import ctypes
 import os
 from functools import lru_cache
+from math import prod
 from pathlib import Path
 
 import torch
@@ -39,7 +40,8 @@ def _choose_instruction_set() -> str:
 def model_tensor(dtype: torch.dtype | int, *shape: int) -> torch.Tensor:
     """A tensor with this shape and one element of memory. C++ gives the dtype by its number."""
     dtype = _DTYPES[dtype] if isinstance(dtype, int) else dtype
-    return torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device="cpu")
+    stride = int(prod(shape) == 1)  # empty_like would keep the zero strides of one element
+    return torch.empty_strided(shape, [stride] * len(shape), dtype=dtype, device="cpu")
 
 
 def build_info() -> dict[str, str | int]:

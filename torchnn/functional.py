@@ -36,7 +36,7 @@ __all__ = [
 def dense(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`: (..., inputs), (outputs, inputs), (outputs,) to (..., outputs)."""
     if not checks.are_layers(input, weight, bias):
-        if checks.is_irregular(input) or checks.is_irregular(weight):
+        if checks.has_own_linear(input) or checks.has_own_linear(weight):
             return torch.nn.functional.linear(input, weight, bias)
         input, weight, bias = checks.layers(input, weight, bias)
     return run(ops.DenseFunction, input, weight, bias)
@@ -200,13 +200,12 @@ def dense_cross_entropy(
     probabilities (..., C). With `return_predictions` the result is `(loss, predicted_class)`.
     """
     options = loss_options(ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
-    layer = input, linear_weight, linear_bias
-    if not checks.are_layers(*layer):
-        input, linear_weight, linear_bias = checks.layers(*layer, prefix="linear_")
     tensors = input, linear_weight, linear_bias, target, weight
     if checks.is_distributed(*tensors):
         from torchnn import sharding
 
+        checks.floating("input", input)
+        checks.floating("linear_weight", linear_weight)
         return sharding.dense_cross_entropy(partial(_head, options, return_predictions), *tensors)
     return _head(options, bool(return_predictions), *tensors)
 
@@ -221,6 +220,9 @@ def _head(
     weight: Tensor | None,
     shard: Any = None,
 ) -> Any:
+    layer = input, linear_weight, linear_bias
+    if not checks.are_layers(*layer):
+        input, linear_weight, linear_bias = checks.layers(*layer, prefix="linear_")
     rows, is_flat = input, weight is None and checks.are_rows_and_labels(input, target)
     if not is_flat:
         classes, batch = linear_weight.shape[0], input.shape[:-1]
@@ -232,9 +234,9 @@ def _head(
 
     head = Head(rows, linear_weight, linear_bias, target, weight)
     if not predicts and shard is None and is_faster_unfused(head, options):
-        logits = ops.DenseFunction.apply(rows, linear_weight, linear_bias)
+        logits = run(ops.DenseFunction, rows, linear_weight, linear_bias)
         target = target if target.ndim == 1 else computable_with(target, input.dtype)
-        result = ops.SoftmaxCrossEntropyFunction.apply(logits, target, weight, options)
+        result = run(ops.SoftmaxCrossEntropyFunction, logits, target, weight, options)
     else:
         result = run(ops.DenseCrossEntropyFunction, *head, options, predicts, shard)
     loss = _rounded(result[0] if predicts else result, input)

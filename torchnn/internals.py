@@ -30,9 +30,13 @@ _has_function_mode = _find("_C._is_torch_function_mode_enabled", lambda: True)
 _knows_dual_level = _find("autograd.forward_ad._current_level", None) is not None
 _pre_dispatch_mode_count = _find("_ops._len_torch_dispatch_stack_pre_dispatch", lambda: 1)
 _transform_stack = _find("_C._functorch.get_interpreter_stack", lambda: None)
+_saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", lambda _: True)
+_will_execute = _find("_C._will_engine_execute_node", lambda node: True)
 _is_jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
 _clear_saved = _find("_C._FunctionBase.maybe_clear_saved_tensors", lambda ctx: None)
 has_global_hooks = _find("nn.modules.module._has_any_global_hook", lambda: True)
+
+softmax_backward = _find("_softmax_backward_data", None)
 
 # `with forward_mode(True):` lets an outer forward-mode transform see the operations inside.
 forward_mode = _find("autograd.forward_ad._set_fwd_grad_enabled", nullcontext)
@@ -82,6 +86,25 @@ def release_saved_tensors(ctx: Any) -> None:
         _clear_saved(ctx)
 
 
+def has_saved_tensor_hooks() -> bool:
+    return not is_dynamo_compiling() and _saved_tensor_hooks(False) is not None
+
+
+def wanted_grads(ctx: Any) -> tuple[bool, ...]:
+    """`ctx.needs_input_grad`, less what this backward pass, such as `grad(y, x)`, will not use."""
+    if is_intercepted() or not hasattr(ctx, "next_functions"):
+        return ctx.needs_input_grad
+    nodes = (node for node, _ in ctx.next_functions if node is not None)
+    return tuple(needs and _is_awaited(next(nodes)) for needs in ctx.needs_input_grad)
+
+
+def _is_awaited(node: Any) -> bool:
+    try:
+        return _will_execute(node)
+    except RuntimeError:  # which is how it speaks of a leaf that autograd.grad was asked for
+        return True
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return getattr(tensor, "_base", tensor) is not None
 
@@ -100,6 +123,16 @@ def is_customized(module: torch.nn.Module) -> bool:
         )
     except KeyError:
         return True
+
+
+def column_parallel_hook(layer: Any) -> Any:
+    """The hook that prepares a layer's input, if `ColwiseParallel`'s two are all that it has."""
+    if not any(place.is_shard(0) for place in getattr(layer.weight, "placements", ())):
+        return None
+    kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+    hooks = [hook for kind in kinds for hook in getattr(layer, kind, {}).values()]
+    names = [getattr(hook, "__qualname__", "").split(".")[0] for hook in hooks]
+    return hooks[0] if names == ["distribute_module"] * 2 and "forward" not in vars(layer) else None
 
 
 def weight_and_bias(layer: torch.nn.Module) -> tuple[Any, Any]:

@@ -8,8 +8,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchnn import functional as F
-from torchnn.internals import buffer, is_customized, weight_and_bias
-from torchnn.options import as_integer, check_eps, check_reduction, loss_options
+from torchnn.backends.reference import reference, without_ignored_rows
+from torchnn.checks import is_distributed
+from torchnn.internals import buffer, column_parallel_hook, is_customized, weight_and_bias
+from torchnn.options import (
+    LossOptions,
+    as_integer,
+    check_eps,
+    check_reduction,
+    check_size,
+    loss_options,
+)
 
 
 class Dense(nn.Linear):
@@ -23,9 +32,8 @@ class Dense(nn.Linear):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
-        for name, size in ("in_features", in_features), ("out_features", out_features):
-            if as_integer(name, size) < 0:
-                raise ValueError(f"{name} must not be negative, got {size}")
+        check_size("in_features", in_features)
+        check_size("out_features", out_features)
         super().__init__(in_features, out_features, bias, device, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -144,7 +152,7 @@ class SoftmaxCrossEntropy(_SoftmaxLoss, nn.CrossEntropyLoss):
 class DenseCrossEntropy(_SoftmaxLoss):
     """An output layer, `self.linear`, and its softmax loss, without the logits between them.
 
-    The twin of `nn.LinearCrossEntropyLoss`. `options` are those of `SoftmaxCrossEntropy`.
+    The twin of `nn.LinearCrossEntropyLoss`. The options are those of `SoftmaxCrossEntropy`.
     """
 
     def __init__(
@@ -154,17 +162,36 @@ class DenseCrossEntropy(_SoftmaxLoss):
         *,
         bias: bool = False,
         weight: Tensor | None = None,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
+        z_loss: float = 0.0,
         device: Any = None,
         dtype: Any = None,
-        **options: Any,
     ) -> None:
-        super().__init__(weight, **options)
+        super().__init__(
+            weight,
+            ignore_index=ignore_index,
+            reduction=reduction,
+            label_smoothing=label_smoothing,
+            logit_scale=logit_scale,
+            softcap=softcap,
+            z_loss=z_loss,
+        )
+        check_size("num_classes", num_classes)
         self.num_classes = num_classes
         self.linear = Dense(in_features, num_classes, bias, device, dtype)
 
     def forward(self, input: Tensor, target: Tensor, *, return_predictions: bool = False) -> Any:
-        if not _is_only_a_product(self.linear):
-            return self._through_logits(self.linear(input), target, return_predictions)
+        if type(self.linear).forward not in (Dense.forward, nn.Linear.forward):
+            return self._through_logits(input, target, return_predictions)
+        if is_customized(self.linear):
+            prepare = column_parallel_hook(self.linear)
+            if prepare is None:
+                return self._through_logits(input, target, return_predictions)
+            input = prepare(self.linear, (input,)).full_tensor()
         weight, bias = weight_and_bias(self.linear)
         return F.dense_cross_entropy(
             input,
@@ -175,7 +202,17 @@ class DenseCrossEntropy(_SoftmaxLoss):
             **self._options(),
         )
 
-    def _through_logits(self, logits: Tensor, target: Tensor, return_predictions: bool) -> Any:
+    def _through_logits(self, input: Tensor, target: Tensor, return_predictions: bool) -> Any:
+        """For a layer that must be called: one with a hook, an adapter or FSDP on it."""
+        options = LossOptions(self.ignore_index, logit_scale=self.logit_scale)
+        has_labels = getattr(target, "shape", None) == input.shape[:-1]
+        if has_labels and not target.is_floating_point():
+            target = target.long()
+            input = without_ignored_rows(input, target, options)
+        logits = self.linear(input)
+        weight = getattr(self.linear, "weight", None)
+        if is_distributed(weight) and logits.shape[-1] != len(weight):  # type: ignore[arg-type]
+            raise ValueError("a sharded layer with other hooks needs use_local_output=False")
         class_dim = min(1, logits.dim() - 1)
         is_scores = getattr(target, "shape", None) == logits.shape
         loss = F.softmax_cross_entropy(
@@ -183,20 +220,6 @@ class DenseCrossEntropy(_SoftmaxLoss):
             target.movedim(-1, class_dim) if is_scores else target,
             **self._options(),
         )
-        if not return_predictions:
-            return loss
-        best = (logits * self.logit_scale).argmax(-1)
-        return loss, best if is_scores else best.masked_fill(
-            target.long() == self.ignore_index, self.ignore_index
+        return (
+            (loss, reference.predict_kept(logits, target, options)) if return_predictions else loss
         )
-
-
-def _is_only_a_product(linear: nn.Module) -> bool:
-    """Whether a layer's weights may stand in for a call: it has no hook, adapter or FSDP on it."""
-    if type(linear).forward not in (Dense.forward, nn.Linear.forward):
-        return False
-    if not is_customized(linear):
-        return True
-    # The hooks of ColwiseParallel only wrap tensors, which the sharded loss does for itself.
-    is_split = any(place.is_shard(0) for place in getattr(linear.weight, "placements", ()))
-    return is_split and not hasattr(linear, "unshard")

@@ -1,8 +1,8 @@
 """The options of the losses, and the checks on them."""
 
 from functools import lru_cache
-from math import inf
-from numbers import Integral, Real
+from numbers import Real
+from operator import index
 from typing import Any, NamedTuple
 
 from torch.compiler import is_dynamo_compiling
@@ -23,6 +23,7 @@ class LossOptions(NamedTuple):
 
 
 DEFAULT_OPTIONS = LossOptions()
+LARGEST = 1e30  # an option and its inverse must be finite in float32
 
 
 def check_reduction(reduction: str) -> None:
@@ -38,18 +39,23 @@ def as_number(name: str, value: float) -> float:
 
 def as_integer(name: str, value: int) -> int:
     if type(value) is not int:
-        if not isinstance(value, Integral):
+        if not hasattr(value, "__index__"):
             raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
-        value = int(value)
+        value = index(value)
     if not -(2**63) <= value < 2**63:
         raise ValueError(f"{name} must fit in 64 bits, got {value}")
     return value
 
 
+def check_size(name: str, size: int) -> None:
+    if as_integer(name, size) < 0:
+        raise ValueError(f"{name} must not be negative, got {size}")
+
+
 def check_eps(eps: float) -> float:
     eps = as_number("eps", eps)
-    if not 0 < eps < 0.5:
-        raise ValueError(f"eps must be above 0 and below 0.5, got {eps}")
+    if not 1 / LARGEST <= eps < 0.5:
+        raise ValueError(f"eps must be at least 1e-30 and below 0.5, got {eps}")
     return eps
 
 
@@ -61,20 +67,21 @@ def _checked(
     softcap: float | None,
     z_loss: float,
 ) -> LossOptions:
+    as_number("ignore_index", ignore_index)  # a tensor could change once it is remembered
     ignore_index = as_integer("ignore_index", ignore_index)
     check_reduction(reduction)
     label_smoothing = as_number("label_smoothing", label_smoothing)
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be between 0 and 1, got {label_smoothing}")
     logit_scale = as_number("logit_scale", logit_scale)
-    if not -inf < logit_scale < inf:
-        raise ValueError(f"logit_scale must be finite, got {logit_scale}")
+    if not -LARGEST <= logit_scale <= LARGEST:
+        raise ValueError(f"logit_scale must be finite, within ±1e30, got {logit_scale}")
     cap = 0.0 if softcap is None else as_number("softcap", softcap)
-    if softcap is not None and not 0 < cap < inf:
-        raise ValueError(f"softcap must be positive and finite, or None, got {softcap}")
+    if softcap is not None and not 1 / LARGEST <= cap <= LARGEST:
+        raise ValueError(f"softcap must be positive (1e-30 to 1e30) or None, got {softcap}")
     z_loss = as_number("z_loss", z_loss)
-    if not 0 <= z_loss < inf:
-        raise ValueError(f"z_loss must be finite and not negative, got {z_loss}")
+    if not 0 <= z_loss <= LARGEST:
+        raise ValueError(f"z_loss must be between 0 and 1e30, got {z_loss}")
     return LossOptions(ignore_index, reduction, label_smoothing, logit_scale, cap, z_loss)
 
 

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 
 from torchnn import checks, ops
-from torchnn.backends import PLAIN_TENSORS
 from torchnn.internals import has_global_hooks, is_customized, weight_and_bias
 from torchnn.modules import Dense, ReLU, Sigmoid
 from torchnn.ops.function import run
@@ -21,10 +20,20 @@ _FUSIBLE: dict[type, tuple[str, Any]] = {
 }
 
 
-def _run_stretch(x: Tensor, parameters: list[Any], activations: list[str]) -> Tensor:
+def _run_stretch(
+    x: Any, children: list[nn.Module], parameters: list[Any], activations: list[str]
+) -> Any:
     if not checks.are_layers(x, *parameters):
+        if not all(tensor is None or checks.is_ordinary(tensor) for tensor in (x, *parameters)):
+            for child in children:
+                x = child(x)
+            return x
         x, *parameters = checks.layers(x, *parameters)
     return run(ops.SequentialFunction, tuple(activations), x, *parameters)
+
+
+def _is_tracked(*tensors: Any) -> bool:
+    return is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in tensors)
 
 
 class Sequential(nn.Sequential):
@@ -37,6 +46,7 @@ class Sequential(nn.Sequential):
     def forward(self, input: Any) -> Any:
         if has_global_hooks():
             return super().forward(input)
+        children: list[nn.Module] = []
         parameters: list[Any] = []
         activations: list[str] = []
         for child in self:
@@ -46,19 +56,18 @@ class Sequential(nn.Sequential):
                 pass
             elif role == "dense":
                 weight, bias = weight_and_bias(child)
-                if (
-                    type(weight) in PLAIN_TENSORS
-                    and (bias is None or type(bias) in PLAIN_TENSORS)
-                    and (activations or (type(input) is Tensor and not checks.is_irregular(input)))
-                ):
+                # By itself, a frozen layer that gradients pass through need not keep its input.
+                if weight.requires_grad or not _is_tracked(input, bias, *parameters):
+                    children.append(child)
                     parameters += weight, bias
                     activations.append("none")
                     continue
             elif activations and activations[-1] == "none":
+                children.append(child)
                 activations[-1] = role
                 continue
-            if activations:
-                input = _run_stretch(input, parameters, activations)
-                parameters, activations = [], []
+            if children:
+                input = _run_stretch(input, children, parameters, activations)
+                children, parameters, activations = [], [], []
             input = child(input)
-        return _run_stretch(input, parameters, activations) if activations else input
+        return _run_stretch(input, children, parameters, activations) if children else input

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from torchnn.backends import has_loss_kernel
-from torchnn.backends.class_sharded import FAILED, ClassShard
+from torchnn.backends import PLAIN_TENSORS, has_loss_kernel
+from torchnn.backends.class_sharded import ClassShard
 
 
 class _Layout:
@@ -45,21 +45,36 @@ class _Layout:
     def local(self, tensor: Any, class_dim: int | None = None) -> Any:
         """The whole of a tensor, or this rank's classes of one that has them."""
         is_split = class_dim is not None and self.shard is not None
-        if not isinstance(tensor, Tensor) or not (is_split or isinstance(tensor, DTensor)):
+        if not isinstance(tensor, Tensor):
             return tensor
+        if not (is_split or isinstance(tensor, DTensor)):
+            return _plain(tensor)
         spread = tensor if isinstance(tensor, DTensor) else self.replicated(tensor)
         places: list[Any] = [Replicate()] * spread.device_mesh.ndim
         if is_split and class_dim is not None:
             places[self.axis] = Shard(class_dim)
-        return spread.redistribute(placements=places).to_local().resolve_neg()
+        return _plain(spread.redistribute(placements=places).to_local())
 
-    def run(self, compute: Callable[[], Any]) -> Any:
+    def run(self, local_op: Callable[..., Any], width: int, *arguments: Any) -> Any:
+        """`width` is the number of classes that this rank really has."""
         try:
-            return compute()
+            if self.shard is not None:
+                due = min(self.shard.widest, self.shard.total_classes - self.shard.first_class)
+                if width != due:
+                    raise ValueError(
+                        f"this rank has {width} classes, but a DTensor of "
+                        f"{self.shard.total_classes} gives it {due}, as torch.chunk would"
+                    )
+            return local_op(*arguments, shard=self.shard)
         except Exception:
             if self.shard is not None and not self.shard.has_agreed:
-                self.shard.agree(FAILED)
+                self.shard.agree()
             raise
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """A collective's result comes in a wrapper, which any op waits for and takes off."""
+    return tensor.resolve_neg() if type(tensor) in PLAIN_TENSORS else tensor.clone()
 
 
 def _wants_grad(*tensors: Any) -> bool:
@@ -76,7 +91,7 @@ def softmax_cross_entropy(local_op: Any, input: Tensor, target: Any, weight: Any
         layout.local(target, target_dim),
         layout.local(weight),
     )
-    loss = layout.run(lambda: local_op(*arguments, shard=layout.shard))
+    loss = layout.run(local_op, arguments[0].shape[class_dim], *arguments)
     return layout.replicated(loss) if isinstance(input, DTensor) else loss
 
 
@@ -93,7 +108,7 @@ def dense_cross_entropy(
         layout.local(target, input.dim() - 1 if getattr(target, "shape", None) == scores else None),
         layout.local(weight),
     )
-    result = layout.run(lambda: local_op(*arguments, shard=layout.shard))
+    result = layout.run(local_op, len(arguments[1]), *arguments)
     if not isinstance(input, DTensor):
         return result
     return (

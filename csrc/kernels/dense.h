@@ -4,13 +4,15 @@
 // Memory for a matrix that no caller sees. Layers take turns with two of these.
 class Temporary {
  public:
-  Matrix shaped(Index rows, Index cols) {
-    data_.reset(new Real[rows * cols]);
-    return matrix_of(data_.get(), rows, cols);
+  // In the dtype of `model`, so that results are the same whether or not the matrix is kept.
+  Matrix like(const Matrix& model, Index cols) {
+    const Index bytes = model.rows * cols * itemsize(model.dtype);
+    data_.reset(new char[bytes]);
+    return {data_.get(), data_.get() + bytes, model.rows, cols, cols, 1, model.dtype};
   }
 
  private:
-  std::unique_ptr<Real[]> data_;
+  std::unique_ptr<char[]> data_;
 };
 
 inline void dense_forward(const Network& job) {
@@ -18,7 +20,7 @@ inline void dense_forward(const Network& job) {
   Matrix x = job.input;
   for (std::size_t i = 0; i < job.layers.size(); ++i) {
     const Layer& layer = job.layers[i];
-    const Matrix y = layer.output ? layer.output : hidden[i % 2].shaped(x.rows, layer.weight.rows);
+    const Matrix y = layer.output ? layer.output : hidden[i % 2].like(x, layer.weight.rows);
     multiply({y, x, layer.weight.transposed(), layer.bias.repeated(x.rows), layer.activation});
     x = y;
   }
@@ -46,7 +48,7 @@ inline void dense_backward(const Network& job) {
     if (i == first && !job.grad_input) break;
 
     const Activation below = i > 0 ? job.layers[i - 1].activation : job.input_activation;
-    const Matrix dx = i > 0 ? hidden[i % 2].shaped(g.rows, layer.weight.cols) : job.grad_input;
+    const Matrix dx = i > 0 ? hidden[i % 2].like(g, layer.weight.cols) : job.grad_input;
     multiply({dx, g, layer.weight, {}, below, below == Activation::none ? Matrix{} : x});
     g = dx;
   }

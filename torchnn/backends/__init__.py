@@ -10,6 +10,7 @@ Reference     the formulas in differentiable torch ops; right for every tensor
 
 from functools import cache
 from importlib.util import find_spec
+from warnings import warn
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -87,6 +88,13 @@ def _holds_its_values(tensor: Tensor) -> bool:
 @cache
 def _cuda() -> Reference:
     if find_spec("triton") is None:
+        return eager
+    try:
+        from triton.runtime import driver
+
+        driver.active.get_current_target()  # builds Triton's launcher, which needs a C compiler
+    except Exception as error:
+        warn(f"torchnn cannot use Triton, so its CUDA losses will be slower: {error}", stacklevel=1)
         return eager
     from torchnn.backends.cuda import cuda
 

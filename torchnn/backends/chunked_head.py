@@ -45,8 +45,10 @@ class ChunkedHead:
         buffer = x.new_empty(self.size, linear_weight.shape[0], dtype=self.logits_dtype)
 
         allocate = x.new_empty if self.count else x.new_zeros
+        allocate_rows = x.new_empty if self.kept is None else x.new_zeros
+        rows_dtype = wide if self.backend.sums_grad_input else x.dtype
         grads = (
-            (x.new_empty if self.kept is None else x.new_zeros)(x.shape) if self.needs[0] else None,
+            allocate_rows(x.shape, dtype=rows_dtype) if self.needs[0] else None,
             # These two are summed over the chunks in full precision, so rounding does not pile up.
             allocate(linear_weight.shape, dtype=wide) if self.needs[1] else None,
             x.new_zeros(linear_weight.shape[0], dtype=wide) if self.needs[2] else None,
@@ -103,7 +105,7 @@ class ChunkedHead:
         if grad_x is not None and self.kept is None:
             backend.multiply(grad_x[at], logits, linear_weight, None)
         elif grad_x is not None:
-            scattered = x.new_empty(x.shape)
+            scattered = grad_x.new_empty(x.shape)
             backend.multiply(scattered, logits, linear_weight, None)
             grad_x.index_copy_(0, at, scattered)
         if grad_weight is not None:

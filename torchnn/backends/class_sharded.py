@@ -7,6 +7,7 @@ a position, and merge them as the kernel merges the parts of a long row.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+from zlib import crc32
 
 import torch
 import torch.distributed as dist
@@ -20,7 +21,7 @@ from torchnn.dtypes import COMPUTE_DTYPE
 from torchnn.internals import is_transformed
 from torchnn.options import LossOptions
 
-FAILED = -1  # what a rank that has raised reports in place of its number of rows
+SAMPLES = 4  # of the head's input, by which ranks see that they have the same one
 
 
 @dataclass
@@ -35,12 +36,13 @@ class ClassShard:
     has_agreed: bool = False
 
     def choose(self, *tensors: Tensor | None) -> "ClassSharded":
-        if torch.is_grad_enabled() or is_transformed():
+        local = choose_by_device(*tensors)
+        if torch.is_grad_enabled() or is_transformed() or not isinstance(local, Eager):
             raise NotImplementedError(
-                "a loss sharded by class has only first derivatives. Gather its input with "
-                "full_tensor() for create_graph=True or torch.func."
+                "a loss sharded by class has only first derivatives, of plain tensors. Gather its "
+                "input with full_tensor() for create_graph=True or torch.func."
             )
-        return ClassSharded(choose_by_device(*tensors), self)
+        return ClassSharded(local, self)
 
     def gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, stacked."""
@@ -48,34 +50,53 @@ class ClassShard:
         dist.all_gather(list(stacked), tensor.contiguous(), self.group)
         return stacked
 
-    def agree(self, rows: int, labels: Tensor | None = None) -> None:
-        """The first exchange of a call, so that no rank is left waiting in a later one."""
+    def agree(self, facts: Sequence[int] = (), samples: Sequence[float] = ()) -> None:
+        """The first exchange of a call, so that no rank is left waiting in a later one.
+
+        All must have the same `facts` and nearly the same `samples`. A rank that failed has none.
+        """
         self.has_agreed = True
-        report = torch.tensor([rows, 0], device=self.device)
-        if labels is not None:
-            places = torch.arange(1, labels.numel() + 1, device=self.device)
-            report[1] = (labels.reshape(-1) * places).sum()
-        reports = self.gather(report).tolist()
-        if rows == FAILED:
+        digest = hash((*facts, self.total_classes)) % 2**52 if facts else -1
+        report = [digest, *samples, *[0.0] * (SAMPLES - len(samples))]
+        reports = self.gather(torch.tensor(report, dtype=torch.float64, device=self.device)).cpu()
+        if not facts:
             return
-        if failed := [rank for rank, report in enumerate(reports) if report[0] == FAILED]:
-            raise RuntimeError(f"the loss was given bad arguments on rank {failed[0]} of its group")
-        if any(other != reports[0] for other in reports):
-            raise ValueError("target must be the same on every rank that shares the classes")
+        digests, seen = reports[:, 0].tolist(), reports[:, 1:].nan_to_num()
+        if -1 in digests:
+            rank = digests.index(-1)
+            raise RuntimeError(f"the loss was given bad arguments on rank {rank} of its group")
+        if len(set(digests)) > 1 or (seen - seen[0]).abs().max() > 0.05 * seen.abs().max():
+            raise ValueError(
+                "input, target, the number of classes and what requires grad must be the same on "
+                "every rank that shares the classes"
+            )
 
 
 class ClassSharded(Eager):
+    sums_grad_input = True
+
     def __init__(self, local: Any, shard: ClassShard) -> None:
         self.local, self.shard = local, shard
         self.place = shard.first_class, shard.total_classes
         for name in "chunk_bytes", "multiply", "add_rows", "logits_dtype":
             setattr(self, name, getattr(local, name))
 
-    def _begin(self, target: Tensor, has_labels: bool, options: LossOptions) -> None:
-        if not self.shard.has_agreed:
-            if has_labels:
-                check_labels(target.cpu(), self.shard.total_classes, options.ignore_index)
-            self.shard.agree(len(target), target if has_labels else None)
+    def _begin(
+        self,
+        target: Tensor,
+        has_labels: bool,
+        options: LossOptions,
+        *flags: bool,
+        samples: Any = (),
+    ) -> None:
+        if self.shard.has_agreed:
+            return
+        facts = [len(target), *flags]
+        if has_labels:
+            labels = target.cpu().contiguous()
+            check_labels(labels, self.shard.total_classes, options.ignore_index)
+            facts.append(crc32(labels.numpy().data))
+        self.shard.agree(facts, samples)
 
     def loss(
         self,
@@ -129,7 +150,10 @@ class ClassSharded(Eager):
         needs: Sequence[bool],
         grad: Tensor | None,
     ) -> HeadResult:
-        self._begin(head.target, head.target.dim() == 1, options)
+        samples = head.input[-1, :SAMPLES].tolist()
+        self._begin(
+            head.target, head.target.dim() == 1, options, predicts, needs[0], samples=samples
+        )
         result = super().head(head, options, predicts, needs, grad)
         if needs[0]:
             dist.all_reduce(result.grads[0], group=self.shard.group)

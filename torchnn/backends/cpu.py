@@ -190,7 +190,8 @@ class Cpu(Eager):
             return True
         # Leaving rows out saves products but costs copies. A NaN in one must not be multiplied.
         saved = ignored * linear_weight.numel()
-        return saved < 4 * SMALL_PRODUCT + 64 * x.numel() and isfinite(x.detach().sum())
+        is_little = saved < 4 * SMALL_PRODUCT + 64 * x.numel() or 8 * ignored <= x.shape[0]
+        return is_little and isfinite(x.detach().sum())
 
     def logits_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return COMPUTE_DTYPE[dtype] if self.limits[dtype] == ANY_PRODUCT else dtype

@@ -30,9 +30,18 @@ def _arguments(
     shard: tuple[int, int] | None,
 ) -> dict[str, Any]:
     """What both kernels take."""
-    rows, classes, inner = (*logits.shape, 1)[:3]
+    rows, classes, inner = (*logits.shape, 1, 1)[:3]
     first_class, total_classes = shard or (0, classes)
-    has_labels = target.dim() < logits.dim()
+    has_labels = target.dtype is torch.int64
+    # A Function may be called directly, and no mistake must let a kernel leave its tensors.
+    if not (
+        logits.dim() in (2, 3)
+        and logits.dtype in COMPUTE_DTYPE
+        and target.shape == ((rows, *logits.shape[2:]) if has_labels else logits.shape)
+        and (weight is None or weight.shape == (total_classes,))
+        and 0 <= first_class <= total_classes - classes
+    ):
+        raise ValueError("an operand has the wrong shape or dtype")
     # A tile is long in the direction in which memory is contiguous.
     tile_classes = min(triton.next_power_of_2(classes), TILE if logits.stride(1) == 1 else 32)
     return {

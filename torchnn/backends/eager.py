@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from torchnn.backends.chunked_head import ChunkedHead
+from torchnn.backends.loss_formula import count_positions
 from torchnn.backends.reference import Head, HeadResult, Reference, as_rows
 from torchnn.dtypes import COMPUTE_DTYPE
+from torchnn.internals import softmax_backward
 from torchnn.options import LossOptions
 
 
@@ -20,13 +22,13 @@ def allocate_statistics(logits: Tensor) -> Tensor:
 
     That is each position's max, sum, mass and cost, as four arrays, and then the mean's divisor.
     """
-    positions = logits.shape[0] * (logits.shape[2] if logits.dim() == 3 else 1)
-    return logits.new_empty(4 * positions + 1, dtype=COMPUTE_DTYPE[logits.dtype])
+    return logits.new_empty(4 * count_positions(logits) + 1, dtype=COMPUTE_DTYPE[logits.dtype])
 
 
 class Eager(Reference):
     # What one chunk of rows may take: its logits, and its rows of the input and their gradient.
     chunk_bytes = 56 << 20
+    sums_grad_input = False  # whether the head's input gradient is only a term of the whole
 
     def multiply(self, out: Tensor, left: Tensor, right: Tensor, addend: Tensor | None) -> None:
         """out = left @ right + addend. `out` may be its own addend, and wider than the factors."""
@@ -51,8 +53,27 @@ class Eager(Reference):
         Eager.multiply(self, as_rows(y), as_rows(x), weight.t(), bias)
         return self.activate(activation, y)
 
+    # ---- A device with no kernel of ours has torch's, where the reference would take many passes.
+
     def relu(self, x: Tensor) -> Tensor:
-        return x.clamp_min(0)
+        return x.relu()
+
+    def relu_backward(self, grad: Tensor, y: Tensor) -> Tensor:
+        return torch.ops.aten.threshold_backward.default(grad, y, 0)
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        return x.sigmoid()
+
+    def sigmoid_backward(self, grad: Tensor, y: Tensor) -> Tensor:
+        return torch.ops.aten.sigmoid_backward.default(grad, y)
+
+    def softmax(self, x: Tensor, dim: int) -> Tensor:
+        return x.softmax(dim)
+
+    def softmax_backward(self, grad: Tensor, y: Tensor, dim: int) -> Tensor:
+        if softmax_backward is None:
+            return super().softmax_backward(grad, y, dim)
+        return softmax_backward(grad, y, dim, y.dtype)
 
     # ---- Dense and the softmax loss, a chunk of rows at a time. See `ChunkedHead`.
 

@@ -15,6 +15,10 @@ from torchnn.dtypes import widen
 from torchnn.options import LossOptions
 
 
+def count_positions(scores: Tensor) -> int:
+    return scores.shape[0] * (scores.shape[2] if scores.dim() == 3 else 1)
+
+
 def reduce(losses: Tensor, reduction: str, divisor: Tensor | int) -> Tensor:
     if reduction == "none":
         return losses
@@ -31,7 +35,7 @@ def mean_divisor(
 ) -> Tensor | int:
     """The summed class weights of the kept labels, or for probabilities the number of positions."""
     if target.is_floating_point():
-        return target.shape[0] * (target.shape[2] if target.dim() == 3 else 1)
+        return count_positions(target)
     kept = target != options.ignore_index
     if weight is None:
         return kept.sum().to(dtype)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchnn.backends.loss_formula import LossFormula, reduce, spread, subtract_max
-from torchnn.dtypes import widen
+from torchnn.dtypes import no_autocast, widen
 from torchnn.options import LossOptions
 
 Grads = Sequence[Tensor | None]
@@ -39,9 +39,15 @@ def as_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.ndim == 2 else tensor.reshape(prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
+def clip(p: Tensor, eps: float) -> Tensor:
+    return widen(p).clamp(eps, 1 - eps)
+
+
 def without_ignored_rows(x: Tensor, target: Tensor, options: LossOptions) -> Tensor:
     """Zeroes them, so that a NaN in one does not reach the weight's gradient."""
-    return x if target.dim() == 2 else torch.where((target != options.ignore_index)[:, None], x, 0)
+    if target.ndim == x.ndim:
+        return x
+    return torch.where((target != options.ignore_index).unsqueeze(-1), x, 0)
 
 
 class Reference:
@@ -87,8 +93,10 @@ class Reference:
     ) -> Tensor:
         if bias is None:
             y = x @ weight.t()
-        else:
-            y = torch.addmm(bias, x, weight.t()) if x.dim() == 2 else x @ weight.t() + bias
+        else:  # in one step, so that half precision is rounded once
+            y = torch.addmm(bias, as_rows(x), weight.t())
+            # A Function's output could not be changed in place if it were a view.
+            y = y if x.ndim == 2 else y.reshape(*x.shape[:-1], weight.shape[0]).clone()
         return self.activate(activation, y)
 
     def dense_backward(
@@ -136,7 +144,7 @@ class Reference:
             grad, grads[2 * i + 1], grads[2 * i + 2] = self.dense_backward(
                 grad, inputs.pop(), parameters[2 * i], wanted, activations[i - 1] if i else "none"
             )
-        grads[0] = grad
+        grads[0] = grad if needs[0] else None
         return grads
 
     # ---- Losses. Those on classes give their result in the dtype they compute in.
@@ -153,9 +161,9 @@ class Reference:
         self, p: Tensor, target: Tensor, reduction: str, eps: float
     ) -> Tensor:
         if target.dim() == p.dim():
-            losses = -(target * widen(p).clamp(eps, 1 - eps).log()).sum(1)
+            losses = -(target * clip(p, eps).log()).sum(1)
         else:
-            losses = -widen(p.gather(1, target.unsqueeze(1)).squeeze(1)).clamp(eps, 1 - eps).log()
+            losses = -clip(p.gather(1, target.unsqueeze(1)).squeeze(1), eps).log()
         return reduce(losses, reduction, losses.numel())
 
     def loss(
@@ -187,22 +195,23 @@ class Reference:
 
     def predict(self, logits: Tensor, options: LossOptions) -> Tensor:
         """The likeliest class of each row."""
-        return logits.argmin(1) if options.logit_scale < 0 else logits.argmax(1)
+        return logits.argmin(-1) if options.logit_scale < 0 else logits.argmax(-1)
 
     def predict_kept(self, logits: Tensor, target: Tensor, options: LossOptions) -> Tensor:
         best = self.predict(logits, options)
-        return (
-            best if target.dim() == 2 else torch.where(target == options.ignore_index, target, best)
-        )
+        if target.ndim == logits.ndim:
+            return best
+        return best.masked_fill(target == options.ignore_index, options.ignore_index)
 
-    def is_faster_unfused(self, head: Head, options: LossOptions) -> bool:
-        return False
-
-    def head_formula(self, head: Head, options: LossOptions) -> tuple[Tensor, Tensor, LossFormula]:
-        """The input with ignored rows zeroed, its logits, and their loss."""
-        x = without_ignored_rows(head.input, head.target, options)
-        logits = self.dense(x, head.linear_weight, head.linear_bias)
-        return x, logits, LossFormula(logits, head.target, head.weight, options)
+    def head_formula(self, head: Head, options: LossOptions) -> tuple[Head, Tensor, LossFormula]:
+        """The head in full precision with ignored rows zeroed, its logits, and their loss."""
+        x, linear_weight, linear_bias, target, weight = head
+        x, linear_weight = widen(without_ignored_rows(x, target, options)), widen(linear_weight)
+        linear_bias = None if linear_bias is None else widen(linear_bias)
+        with no_autocast(x):
+            logits = self.dense(x, linear_weight, linear_bias)
+        head = Head(x, linear_weight, linear_bias, target, weight)
+        return head, logits, LossFormula(logits, target, weight, options)
 
     def head(
         self,
@@ -213,12 +222,12 @@ class Reference:
         grad: Tensor | None,
     ) -> HeadResult:
         """The loss, and the gradients that `needs` asks for. `grad` is upstream; None is 1."""
-        x, logits, formula = self.head_formula(head, options)
+        head, logits, formula = self.head_formula(head, options)
         loss = formula.loss()
         grads: Grads = (None, None, None)
         if any(needs):
             grad_logits = formula.grad_logits(torch.ones_like(loss) if grad is None else grad)
-            grads = self.dense_backward(grad_logits.to(x.dtype), x, head.linear_weight, needs)
+            grads = self.dense_backward(grad_logits, head.input, head.linear_weight, needs)
         predictions = self.predict_kept(logits, head.target, options) if predicts else None
         return HeadResult(loss, predictions, grads)
 

@@ -218,8 +218,8 @@ class Registered(Reference):
         statistics: Any,
         in_place: bool = False,
     ) -> Tensor:
-        [grad_logits] = _loss_backward(grad, logits, target, weight, statistics, *options)
-        return logits.copy_(grad_logits) if in_place else grad_logits
+        assert not in_place, "a registered op changes none of its arguments"
+        return _loss_backward(grad, logits, target, weight, statistics, *options)[0]
 
     def head(
         self,

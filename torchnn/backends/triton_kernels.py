@@ -71,7 +71,7 @@ def _spread_weights(probabilities, weight, klass, is_class, inside, smoothing, t
 
 
 # fmt: off
-@triton.jit
+@triton.jit(do_not_specialize=["positions"])
 def loss_forward(
     results, statistics, logits, labels, probabilities, weight,
     positions, inner, classes, first_class, total_classes, ignore_index,
@@ -141,7 +141,7 @@ def loss_forward(
 
 
 # fmt: off
-@triton.jit
+@triton.jit(do_not_specialize=["positions"])
 def loss_backward(
     grad_logits, grad, statistics, g_row, g_inner, out_row, out_class, out_inner,
     logits, labels, probabilities, weight,

@@ -4,17 +4,15 @@ import torch
 from torch import Tensor
 
 from torchnn.backends import choose
-from torchnn.backends.loss_formula import reduce, spread
-from torchnn.dtypes import widen
+from torchnn.backends.loss_formula import count_positions, reduce, spread
+from torchnn.backends.reference import clip
 from torchnn.ops.function import Function
 
 
 def _log_and_slope(p: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """log(clip(p)) and its derivative, which is zero where the clip holds p still."""
-    p = widen(p)
-    clipped = p.clamp(eps, 1 - eps)
-    is_clipped = (p < eps) | (p > 1 - eps)
-    return clipped.log(), torch.where(is_clipped, 0, 1 / clipped)
+    clipped = clip(p, eps)
+    return clipped.log(), torch.where((clipped == p) | p.isnan(), 1 / clipped, 0)
 
 
 class CategoricalCrossEntropyFunction(Function):
@@ -35,7 +33,7 @@ class CategoricalCrossEntropyFunction(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         p, target = ctx.saved_tensors
-        grad = -spread(grad, ctx.reduction, p.shape[0] * (p.shape[2] if p.dim() == 3 else 1))
+        grad = -spread(grad, ctx.reduction, count_positions(p))
         grad = grad.unsqueeze(1) if grad.dim() else grad
         if target.dim() < p.dim():
             labels = target.unsqueeze(1)

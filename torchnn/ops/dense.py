@@ -3,7 +3,18 @@ from typing import Any
 from torch import Tensor
 
 from torchnn.backends import choose, reference
+from torchnn.internals import wanted_grads
 from torchnn.ops.function import Function
+
+
+def needs_of_layers(ctx: Any, values: Tensor, width: int) -> tuple[bool, ...]:
+    """Which gradients to compute. Where the products are large, it pays to ask which will be used.
+
+    `values` stand on one side of a layer that is `width` wide on the other.
+    """
+    count = values.numel()
+    is_large = type(count) is int and count * width > 1 << 22
+    return wanted_grads(ctx) if is_large else ctx.needs_input_grad
 
 
 class DenseFunction(Function):
@@ -22,7 +33,10 @@ class DenseFunction(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, weight = ctx.saved_tensors
-        needs = (*ctx.needs_input_grad, False)[:3]
+        needs = (
+            ctx.needs_input_grad if weight is None else needs_of_layers(ctx, grad, weight.shape[1])
+        )
+        needs = (*needs, False)[:3]
         return tuple(choose(grad, x, weight).dense_backward(grad, x, weight, needs))
 
     @staticmethod

@@ -5,8 +5,24 @@ from torch import Tensor
 
 from torchnn.backends import choose, cpu, reference
 from torchnn.backends.reference import Grads, Head
+from torchnn.dtypes import no_autocast, widen
+from torchnn.internals import has_saved_tensor_hooks
 from torchnn.ops.function import Function
 from torchnn.options import DEFAULT_OPTIONS, LossOptions
+
+
+def _may_go_early(x: Tensor, options: LossOptions) -> bool:
+    """Whether to compute the gradients in the forward pass, and hold them until backward."""
+    rows, features = x.shape
+    return (
+        options.reduction != "none"
+        # Float16 gradients must wait for the loss scale, or they underflow.
+        and x.dtype is not torch.float16
+        # A weight gradient is too much to hold for a few rows, as in a loop over time steps, or
+        # where checkpointing or offloading is trying to hold less.
+        and not (type(rows) is int and 4 * rows < features)
+        and not has_saved_tensor_hooks()
+    )
 
 
 def _scaled(grads: Grads, grad: Tensor, head: Head, options: LossOptions) -> Grads:
@@ -50,12 +66,8 @@ class DenseCrossEntropyFunction(Function):
         ctx.choose = choose if shard is None else shard.choose
         backend = ctx.choose(*head)
         needs = ctx.needs_input_grad[:3]
-        # Float16 gradients must wait for the loss scale, or they underflow.
         is_early = (
-            True in needs
-            and options.reduction != "none"
-            and x.dtype is not torch.float16
-            and not hasattr(ctx, "is_transformed")
+            True in needs and not hasattr(ctx, "is_transformed") and _may_go_early(x, options)
         )
         result = backend.head(head, options, predicts, needs if is_early else (False,) * 3, None)
         ctx.save_for_backward(*head)
@@ -92,9 +104,11 @@ class DenseCrossEntropyFunction(Function):
         weight_dot: Any = None,
         *_: Any,
     ) -> Any:
-        head = Head(*ctx.saved_tensors)
-        x, _logits, formula = reference.head_formula(head, ctx.options)
-        logits_dot = reference.dense(x_dot, head.linear_weight, None)
-        logits_dot = logits_dot + reference.dense(x, linear_weight_dot, linear_bias_dot)
+        head, _logits, formula = reference.head_formula(Head(*ctx.saved_tensors), ctx.options)
+        with no_autocast(x_dot):
+            logits_dot = reference.dense(widen(x_dot), head.linear_weight, None)
+            logits_dot = logits_dot + reference.dense(head.input, widen(linear_weight_dot), None)
+        if linear_bias_dot is not None:
+            logits_dot = logits_dot + linear_bias_dot
         tangent = formula.tangent(logits_dot, target_dot, weight_dot)
         return (tangent, None) if ctx.predicts else tangent

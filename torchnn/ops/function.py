@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
-from torch import is_grad_enabled
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from torchnn.backends import is_recording_for_export
@@ -13,6 +13,7 @@ from torchnn.internals import (
     is_functionalizing,
     is_intercepted,
     is_transformed,
+    is_view,
     shorten_backward,
 )
 from torchnn.ops.transforms import Tape, transformable
@@ -23,10 +24,10 @@ class NoContext:
 
     needs_input_grad = ()
 
-    def save_for_backward(self, *tensors: torch.Tensor | None) -> None:
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
         pass
 
-    def mark_dirty(self, *tensors: torch.Tensor) -> None:
+    def mark_dirty(self, *tensors: Tensor) -> None:
         pass
 
 
@@ -66,4 +67,8 @@ def run(function: type[Function], *args: Any) -> Any:
     if is_dynamo_compiling():
         # Dynamo carries out imports as it traces. This one is too slow to make before it is needed.
         import torchnn.ops.compiled  # noqa: F401
-    return function.apply(*args)
+
+        return function.apply(*args)
+    result = function.apply(*args)
+    # A subclass hands back aliases, and autograd forbids changing those of a Function in place.
+    return result if type(result) in (Tensor, tuple) or not is_view(result) else result.clone()

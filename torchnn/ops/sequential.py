@@ -3,7 +3,9 @@ from typing import Any
 from torch import Tensor
 
 from torchnn.backends import choose, reference
+from torchnn.dtypes import no_autocast
 from torchnn.internals import release_saved_tensors
+from torchnn.ops.dense import needs_of_layers
 from torchnn.ops.function import Function
 
 
@@ -40,13 +42,17 @@ class SequentialFunction(Function):
         del inputs[: len(parameters)]
         if backend is reference or inputs[-1] is None:
             # The saved hidden outputs are not in the graph, which a second derivative needs.
-            inputs[1:] = backend.chain(inputs[0], parameters[:-2], activations[:-1], True)
+            with no_autocast(grad):
+                inputs[1:] = backend.chain(inputs[0], parameters[:-2], activations[:-1], True)
         release_saved_tensors(ctx)
 
         grad = backend.activate_backward(activations[-1], grad, y)
         del y
         skipped = 2 * ctx.frozen
-        needs = ctx.needs_input_grad[1 + skipped :]
+        needs = ctx.needs_input_grad
+        if needs[1]:  # the input's gradient may be all that is asked for
+            needs = needs_of_layers(ctx, inputs[0], parameters[0].shape[0])
+        needs = needs[1 + skipped :]
         grads = backend.chain_backward(grad, inputs, parameters, activations, needs)
         return (None,) * (1 + skipped) + tuple(grads)
 
