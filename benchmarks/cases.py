@@ -253,6 +253,28 @@ def head(
     return Case(_name(shape, dtype, kind, "transposed" * strided), peers, dtype, flops=flops)
 
 
+def converted(name: str, *, device: str) -> Case:
+    """A training step of a model that we did not write, before and after `convert`."""
+
+    def peers() -> Peers:
+        if name == "TransformerEncoder":
+            layer = nn.TransformerEncoderLayer(256, 4, 1024, 0.0, nn.ReLU(), batch_first=True)
+            twin, x = nn.TransformerEncoder(layer, 4), torch.randn(8, 64, 256)
+            loss_of = lambda model: model(x).sin().mean()  # noqa: E731
+        else:
+            from transformers import AutoModelForSequenceClassification as Model
+
+            twin, tokens = Model.from_pretrained(name), torch.randint(30_000, (4, 64))
+            loss_of = lambda model: model(tokens, labels=tokens[:, 0] % 2).loss  # noqa: E731
+        models = {"module": torchnn.convert(deepcopy(twin)), "eager": twin}
+        return {
+            peer: partial(training_step, partial(loss_of, model), list(model.parameters()))
+            for peer, model in models.items()
+        }
+
+    return Case(name, peers)
+
+
 LOSS_SHAPES = [
     (512, 32_000),
     (2048, 50_257),
@@ -322,5 +344,8 @@ def suites(device: str) -> dict[str, list[Case]]:
             + [(HEADS[2], float32, kind) for kind in ("half ignored", "none")],
         ),
         "head-bfloat16": each(head, [(shape, bfloat16) for shape in HEADS]),
+        "converted": each(
+            converted, [("TransformerEncoder",), ("distilbert/distilbert-base-uncased",)]
+        ),
         "head-small": each(head, [((32, 64, 10),), ((256, 128, 100),), ((1024, 512, 1000),)]),
     }

@@ -97,7 +97,7 @@ def _sample(value: Any) -> Tensor:
     if not isinstance(value, Tensor):
         value = torch.from_numpy(np.array(value.astype("float32")))
     flat = value.detach().reshape(-1)
-    return flat[:: max(1, len(flat) >> 20)].double().cpu()
+    return flat[:: len(flat) >> 20 | 1].double().cpu()
 
 
 def check_agreement(case: Case, steps: dict[str, Step]) -> None:
@@ -125,8 +125,10 @@ def measure(
     check_agreement(case, steps)
     once = {peer: clock(step, 1, device) for peer, step in steps.items()}
     rounds = int(np.clip(budget / min(once.values()), 3, most_rounds))
-    times: dict[str, list[float]] = {peer: [] for peer in steps}
-    for _ in range(rounds):
+    # A call of seconds needs no rehearsal, so that one counts as a round.
+    is_long = min(once.values()) > 0.5
+    times: dict[str, list[float]] = {peer: [once[peer]] * is_long for peer in steps}
+    for _ in range(rounds - is_long):
         for peer, step in steps.items():
             if "jax" in steps:  # it has threads of its own, and each pool spins for a while
                 time.sleep(0.01)

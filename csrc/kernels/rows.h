@@ -125,6 +125,7 @@ struct Window {
   TORCHNN_INLINE void each(const Function& function) const {
     const Index positions = block.size, count = classes;
     for (Index position = 0; position < positions; position += kPositionStep) {
+      TORCHNN_PRAGMA(GCC unroll 2)
       for (Index klass = 0; klass < count; klass += kClassStep) function(Cursor{position, klass});
     }
   }

@@ -5,13 +5,14 @@ Elementwise formulas are not here, as the compiler does better by fusing the ref
 """
 
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchnn.backends import choose_by_device
-from torchnn.backends.cpu import cpu
+from torchnn.backends.cpu import SMALL_CHAIN, cpu
 from torchnn.backends.eager import allocate_statistics
 from torchnn.backends.reference import Grads, Head, HeadResult, Reference
 from torchnn.dtypes import COMPUTE_DTYPE
@@ -33,12 +34,19 @@ def _register(name: str, arguments: str, compute: Results) -> Callable[[Results]
     Both list the results with None for those not asked for; the op returns the others.
     """
 
+    kinds = [argument.split()[0] for argument in arguments.split(", ")]
+    tensor_count = sum(kind.startswith("Tensor") for kind in kinds)  # they come first
+    list_places = [i for i, kind in enumerate(kinds[:tensor_count]) if kind.endswith("[]")]
+
     def register(allocate: Results) -> Any:
         def fake(*args: Any) -> list[Tensor]:
             return [result for result in allocate(*args) if result is not None]
 
         def kernel(*args: Any) -> list[Tensor]:
-            backend = choose_by_device(*[arg for arg in args if isinstance(arg, Tensor)])
+            tensors = [*args[:tensor_count]]
+            for place in reversed(list_places):
+                tensors[place : place + 1] = args[place]
+            backend = choose_by_device(*tensors)
             results = compute(backend, *args)
             if backend is not cpu:
                 results = map(_laid_out_like, results, allocate(*args))  # type: ignore[assignment]
@@ -63,6 +71,10 @@ def _laid_out_like(result: Tensor | None, promised: Tensor | None) -> Tensor | N
 def _allocate_loss(scores: Tensor, reduction: str) -> Tensor:
     shape = (scores.shape[0], *scores.shape[2:]) if reduction == "none" else ()
     return scores.new_empty(shape, dtype=COMPUTE_DTYPE[scores.dtype])
+
+
+def _contiguous(grads: Grads) -> Grads:
+    return [grad if grad is None else grad.contiguous() for grad in grads]
 
 
 def _with_gaps(results: Sequence[Tensor], present: Sequence[bool]) -> list[Any]:
@@ -96,9 +108,7 @@ def _dense(x: Tensor, weight: Tensor, *_: Any) -> list[Tensor]:
 @_register(
     "dense_backward",
     "Tensor grad, Tensor? x, Tensor? weight, bool[] needs, str x_activation",
-    lambda backend, *args: [
-        g if g is None else g.contiguous() for g in backend.dense_backward(*args)
-    ],
+    lambda backend, *args: _contiguous(backend.dense_backward(*args)),
 )
 def _dense_backward(grad: Tensor, x: Any, weight: Any, needs: Sequence[bool], _: str) -> Grads:
     return (
@@ -106,6 +116,30 @@ def _dense_backward(grad: Tensor, x: Any, weight: Any, needs: Sequence[bool], _:
         grad.new_empty(grad.shape[-1], x.shape[-1]) if needs[1] else None,
         grad.new_empty(grad.shape[-1]) if needs[2] else None,
     )
+
+
+@_register(
+    "chain",
+    "Tensor x, Tensor?[] parameters, str[] activations, bool keep",
+    lambda backend, *args: backend.chain(*args),
+)
+def _chain(x: Tensor, parameters: Sequence[Any], _: Sequence[str], keep: bool) -> Grads:
+    weights = parameters[::2] if keep else [None] * (len(parameters) // 2 - 1) + [parameters[-2]]
+    return [None if w is None else x.new_empty(*x.shape[:-1], w.shape[0]) for w in weights]
+
+
+@_register(
+    "chain_backward",
+    "Tensor grad, Tensor[] inputs, Tensor?[] parameters, str[] activations, bool[] needs",
+    lambda backend, *args: _contiguous(backend.chain_backward(*args)),
+)
+def _chain_backward(
+    grad: Tensor, inputs: Sequence[Tensor], parameters: Any, _: Any, needs: Sequence[bool]
+) -> Grads:
+    return [
+        grad.new_empty(t.shape) if need else None
+        for t, need in zip((inputs[0], *parameters), needs)
+    ]
 
 
 @_register(
@@ -140,18 +174,20 @@ def _loss_backward(grad: Tensor, logits: Tensor, *_: Any) -> list[Tensor]:
 
 
 def _compute_head(backend: Reference, *args: Any) -> Grads:
-    loss, predictions, grads = backend.head(Head(*args[:5]), LossOptions(*args[8:]), *args[5:8])
+    loss, predictions, grads = backend.head(
+        Head(*args[:5]), LossOptions(*args[8:]), args[6], args[7], args[5]
+    )
     return (loss, predictions, *grads)
 
 
 @_register(
     "head",
     "Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor target, Tensor? weight, "
-    f"bool predicts, bool[] needs, Tensor? grad, {_OPTIONS}",
+    f"Tensor? grad, bool predicts, bool[] needs, {_OPTIONS}",
     _compute_head,
 )
 def _head(input: Tensor, linear_weight: Tensor, *args: Any) -> Grads:
-    predicts, needs, options = args[3], args[4], LossOptions(*args[6:])
+    predicts, needs, options = args[4], args[5], LossOptions(*args[6:])
     wide = COMPUTE_DTYPE[input.dtype]
     return (
         _allocate_loss(input, options.reduction),
@@ -165,6 +201,12 @@ def _head(input: Tensor, linear_weight: Tensor, *args: Any) -> Grads:
 def _is_compiling_for_cpu(tensor: Tensor) -> bool:
     """Modes that watch real tensors count or cache products, and are best shown torch's own."""
     return tensor.is_cpu and type(tensor) in TRACING_TENSORS
+
+
+def _is_small_chain(x: Tensor, parameters: Sequence[Any]) -> bool:
+    """One op a layer lets the compiler free each layer's memory, but costs more calls."""
+    hidden = prod(x.shape[:-1]) * sum(weight.shape[0] for weight in parameters[::2])
+    return _is_compiling_for_cpu(x) and type(hidden) is int and 0 < hidden <= SMALL_CHAIN
 
 
 class Registered(Reference):
@@ -191,6 +233,26 @@ class Registered(Reference):
         if not _is_compiling_for_cpu(grad):
             return super().dense_backward(grad, x, weight, needs, x_activation)
         return _with_gaps(_dense_backward(grad, x, weight, needs, x_activation), needs)
+
+    def chain(
+        self, x: Tensor, parameters: Sequence[Any], activations: Sequence[str], keep: bool
+    ) -> list[Any]:
+        if not _is_small_chain(x, parameters):
+            return super().chain(x, parameters, activations, keep)
+        present = [keep] * (len(activations) - 1) + [True]
+        return _with_gaps(_chain(x, parameters, activations, keep), present)
+
+    def chain_backward(
+        self,
+        grad: Tensor,
+        inputs: list[Tensor],
+        parameters: Sequence[Any],
+        activations: Sequence[str],
+        needs: Sequence[bool],
+    ) -> Grads:
+        if not _is_small_chain(inputs[0], parameters):
+            return super().chain_backward(grad, inputs, parameters, activations, needs)
+        return _with_gaps(_chain_backward(grad, inputs, parameters, activations, needs), needs)
 
     def categorical_cross_entropy(
         self, p: Tensor, target: Tensor, reduction: str, eps: float
@@ -229,7 +291,7 @@ class Registered(Reference):
         needs: Sequence[bool],
         grad: Tensor | None,
     ) -> HeadResult:
-        results = _head(*head, predicts, needs, grad, *options)
+        results = _head(*head, grad, predicts, needs, *options)
         loss, predictions, *grads = _with_gaps(results, (True, predicts, *needs))
         return HeadResult(loss, predictions, grads)
 
