@@ -46,9 +46,7 @@ def test_fullgraph(op, dynamic):
             )
         torch.testing.assert_close(*results)
     assert len(graphs) == 2  # forward and backward, whatever the batch
-    if op.name.startswith(("loss", "head")) or (
-        op.device == "cpu" and op.name.startswith(("dense", "softmax", "sequential"))
-    ):
+    if op.name.startswith(("loss", "head")) or op.device == "cpu":
         assert any("torchnn" in target for target in graphs[0])
 
 

@@ -1,7 +1,6 @@
 """The kernels as `torch.library` ops, which is how torch.compile and dispatch modes can see them.
 
 The ops have no derivatives of their own: the Functions call one forward and another backward.
-Elementwise formulas are not here, as the compiler does better by fusing the reference.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +13,7 @@ from torch import Tensor
 from torchnn.backends import choose_by_device
 from torchnn.backends.cpu import SMALL_CHAIN, cpu
 from torchnn.backends.eager import allocate_statistics
-from torchnn.backends.reference import Grads, Head, HeadResult, Reference
+from torchnn.backends.reference import Grads, Head, HeadResult, Reference, reference
 from torchnn.dtypes import COMPUTE_DTYPE
 from torchnn.internals import TRACING_TENSORS
 from torchnn.options import LossOptions
@@ -80,6 +79,33 @@ def _contiguous(grads: Grads) -> Grads:
 def _with_gaps(results: Sequence[Tensor], present: Sequence[bool]) -> list[Any]:
     remaining = list(results)
     return [remaining.pop(0) if is_present else None for is_present in present]
+
+
+@_register(
+    "elementwise",
+    "Tensor[] inputs, str method",
+    lambda backend, inputs, method: [getattr(backend, method)(*inputs)],
+)
+def _elementwise(inputs: Sequence[Tensor], _: str) -> list[Tensor]:
+    return [torch.empty_like(inputs[-1])]
+
+
+@_register(
+    "squared_error",
+    "Tensor x, Tensor target, str reduction",
+    lambda backend, *args: [backend.squared_error(*args)],
+)
+def _squared_error(x: Tensor, target: Tensor, reduction: str) -> list[Tensor]:
+    return [torch.empty_like(x) if reduction == "none" else x.new_empty(())]
+
+
+@_register(
+    "squared_error_backward",
+    "Tensor grad, Tensor x, Tensor target, str reduction",
+    lambda backend, *args: [backend.squared_error_backward(*args)],
+)
+def _squared_error_backward(grad: Tensor, x: Tensor, *_: Any) -> list[Tensor]:
+    return [torch.empty_like(x)]
 
 
 @_register("softmax", "Tensor x, int dim", lambda backend, *args: [backend.softmax(*args)])
@@ -211,6 +237,38 @@ def _is_small_chain(x: Tensor, parameters: Sequence[Any]) -> bool:
 
 class Registered(Reference):
     """Off the CPU only the softmax losses have kernels, and the compiler is left the rest."""
+
+    def _map(self, method: str, *inputs: Tensor) -> Tensor:
+        if not _is_compiling_for_cpu(inputs[-1]):
+            return getattr(reference, method)(*inputs)
+        return _elementwise(inputs, method)[0]
+
+    def relu(self, x: Tensor) -> Tensor:
+        return self._map("relu", x)
+
+    def relu_backward(self, grad: Tensor, y: Tensor) -> Tensor:
+        return self._map("relu_backward", grad, y)
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        return self._map("sigmoid", x)
+
+    def sigmoid_backward(self, grad: Tensor, y: Tensor) -> Tensor:
+        return self._map("sigmoid_backward", grad, y)
+
+    def step(self, x: Tensor) -> Tensor:
+        return self._map("step", x)
+
+    def squared_error(self, x: Tensor, target: Tensor, reduction: str) -> Tensor:
+        if not _is_compiling_for_cpu(x):
+            return super().squared_error(x, target, reduction)
+        return _squared_error(x, target, reduction)[0]
+
+    def squared_error_backward(
+        self, grad: Tensor, x: Tensor, target: Tensor, reduction: str
+    ) -> Tensor:
+        if not _is_compiling_for_cpu(x):
+            return super().squared_error_backward(grad, x, target, reduction)
+        return _squared_error_backward(grad, x, target, reduction)[0]
 
     def softmax(self, x: Tensor, dim: int) -> Tensor:
         return _softmax(x, dim)[0] if x.is_cpu else super().softmax(x, dim)
