@@ -347,5 +347,10 @@ def suites(device: str) -> dict[str, list[Case]]:
         "converted": each(
             converted, [("TransformerEncoder",), ("distilbert/distilbert-base-uncased",)]
         ),
+        "tenfold": each(
+            loss, [((5120, 32_000),), ((655_360, 10),), ((3, 10_000_000),), ((5_000_000, 2),)]
+        )
+        + each(unary, [("softmax", (5120, 32_000)), ("relu", (40_960, 4096))])
+        + each(network, [(10_240, (1024, 1024, 1024, 100)), (3000, (2, 64, 3))]),
         "head-small": each(head, [((32, 64, 10),), ((256, 128, 100),), ((1024, 512, 1000),)]),
     }

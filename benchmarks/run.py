@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 
 def share_of_limit(result: Result, device: str) -> str:
+    """Of the product peak for ops that multiply matrices, and else of the copy bandwidth."""
     case, seconds = result.case, result.seconds["module"]
     if case.flops:
         return f"{case.flops / seconds / product_peak(device, case.dtype):.0%}"
@@ -36,8 +37,7 @@ def table(results: list[Result], device: str) -> str:
         label = ours.replace("ours ", "") + " speed-up"
         columns[label] = [ratio(result.speedup(ours)) for result in results]
     columns["over jax"] = [ratio(result.speedup(peers=["jax"])) for result in results]
-    limit = "of peak" if results[0].case.flops else "of bandwidth"
-    columns[limit] = [share_of_limit(result, device) for result in results]
+    columns["of limit"] = [share_of_limit(result, device) for result in results]
     columns = {name: cells for name, cells in columns.items() if any(cells)}
     return markdown(["", *columns], zip([r.case.name for r in results], *columns.values()))
 

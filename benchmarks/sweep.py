@@ -61,9 +61,9 @@ def draw_case(op: str, draw: Draw, scale: float) -> tuple[Case, int]:
 
 
 def summary(op: str, results: list[tuple[Result, int]]) -> list[str]:
-    def mean(ours: str, keep: Callable[[int], bool], peer: str = "eager") -> str:
+    def mean(ours: str, keep: Callable[[int], bool]) -> str:
         ratios = [
-            r.speedup(ours, [peer]) for r, size in results if keep(size) and ours in r.seconds
+            r.speedup(ours, ["eager"]) for r, size in results if keep(size) and ours in r.seconds
         ]
         return f"{geometric_mean(ratios):.2f}x" if ratios else ""
 
@@ -75,7 +75,7 @@ def summary(op: str, results: list[tuple[Result, int]]) -> list[str]:
     return [
         *[op, mean("module", every), mean("function", every)],
         *[
-            mean("ours compiled", every, "compiled"),
+            mean("ours compiled", every),
             worst(small).split()[0] if worst(small) else "",
         ],
         *[mean("module", large), worst(large)],
@@ -86,8 +86,8 @@ def main() -> None:
     ops = ["loss", "softmax", "relu", "sigmoid", "squared_error", "dense", "network", "head"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ops", nargs="*", default=ops)
-    parser.add_argument("--cases", type=int, default=200, help="for each op")
-    parser.add_argument("--compile-every", type=int, default=40, help="0 for never")
+    parser.add_argument("--cases", type=int, default=100, help="for each op")
+    parser.add_argument("--compile-every", type=int, default=4, help="0 for never")
     parser.add_argument("--scale", type=float, default=1, help="of the largest cases")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--show-below", type=float, default=0, help="list large cases this slow")
@@ -106,7 +106,7 @@ def main() -> None:
             case.is_compared = case.dtype is not torch.float16
             peers = ["module", "function", "eager"]
             if args.compile_every and number % args.compile_every == 0:
-                peers += ["ours compiled", "compiled"]
+                peers.append("ours compiled")
             result = measure(case, peers, "cpu", 0.02, most_rounds=5)
             results.append((result, size))
             if size >= LARGE and result.speedup(peers=["eager"]) < args.show_below:

@@ -11,6 +11,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 import torchnn
@@ -123,9 +124,7 @@ class Calls(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function.namespace == "torchnn":
-            self.seen.append(
-                (function, [a.detach() if isinstance(a, torch.Tensor) else a for a in args])
-            )
+            self.seen.append((function, tree_map_only(torch.Tensor, torch.detach, args)))
         return function(*args, **(kwargs or {}))
 
 
