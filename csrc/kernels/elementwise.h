@@ -40,6 +40,14 @@ void map_with(const Map& job, std::index_sequence<kInput...> numbers, const Func
 
   parallel_for(tiles, ceil_div(kMapGrain, tile_rows * tile_cols), [&](Index begin, Index end) {
     Scratch scratch[sizeof...(kInput) + 1];
+    // One number repeated, as the gradient of a mean is, needs its tile filled only once.
+    const auto is_constant = [&](int i) {
+      return !job.total && job.outer_axes.empty() && !job.operands[i].row_stride &&
+             !job.operands[i].col_stride;
+    };
+    for (const int i : {int(kInput + 1)...}) {
+      if (is_constant(i)) gather(job.operands[i].block(0, 0, 1, tile_cols), {scratch[i].data, 0});
+    }
     for (Index tile = begin; tile < end; ++tile) {
       const Index col = tile % across * tile_cols, row = tile / across % down * tile_rows;
       const Index height = std::min(tile_rows, rows - row), width = std::min(tile_cols, cols - col);
@@ -54,15 +62,20 @@ void map_with(const Map& job, std::index_sequence<kInput...> numbers, const Func
         return job.operands[i].shifted(offsets[i]).block(row, done + col, height, width);
       };
 
-      const Tile inputs[] = {read(block(kInput + 1), scratch[kInput + 1].data)...};
+      const Tile inputs[] = {is_constant(kInput + 1)
+                                 ? Tile{scratch[kInput + 1].data, 0}
+                                 : read(block(kInput + 1), scratch[kInput + 1].data)...};
       if (job.total) {
         // Padding is zero, and so is every summed formula there.
-        Vec sum{};
+        Vec sum{}, other{};
         for (Index r = 0; r < height; ++r) {
-          for (Index c = 0; c < width; c += kLanes)
-            sum += function(load(inputs[kInput].at(r, c))...);
+          TORCHNN_PRAGMA(GCC unroll 2)
+          for (Index c = 0; c < width; c += kLanes) {
+            const Vec next = other + function(load(inputs[kInput].at(r, c))...);
+            other = sum, sum = next;  // two chains of additions take turns
+          }
         }
-        sums[tile] = sum_lanes(sum)[0];
+        sums[tile] = sum_lanes(sum + other)[0];
         continue;
       }
       const Tile out = tile_for(block(0), scratch[0].data);

@@ -321,9 +321,11 @@ inline void multiply(const Product& job) {
   const Index rows = job.out.rows, cols = job.out.cols, depth = job.left.cols;
   const bool by_dots =
       rows <= kFewRows && job.right.row_stride == 1 && depth >= 4 * kLanes && !job.left_row_sums;
-  // Threads that share out the rows each pack the whole of `right`, so wide outputs go by columns.
+  // Threads that share out the rows each pack the whole of `right`, so wide outputs go by columns,
+  // unless there is little to pack.
   const bool is_shallow = depth <= kBlockDepth / kWidening && !by_dots;
-  const bool split_cols = by_dots || cols > rows || (cols >= 2 * kBlockCols && !is_shallow);
+  const bool split_cols = is_shallow ? rows < 2 * kStripRows && cols > rows
+                                     : by_dots || cols > rows || cols >= 2 * kBlockCols;
   const Index unit = split_cols ? kPanelCols : kPanelRows, extent = split_cols ? cols : rows;
   const Index unit_work = unit * (split_cols ? rows + 4 : padded(cols)) * (depth + 8);
 
