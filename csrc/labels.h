@@ -18,7 +18,7 @@ inline Index check_labels(const Matrix& labels, Index classes, Index ignore_inde
   Index ignored = 0;
   for (Index row = 0; row < labels.rows; ++row) {
     for (Index col = 0; col < labels.cols; ++col) {
-      const Index label = *labels.at<Index>(row, col);
+      const Index label = unaligned(labels.at<Index>(row, col));
       ignored += label == ignore_index;
       if (is_class(label, classes) || label == ignore_index) continue;
       throw std::out_of_range("target " + std::to_string(label) + " at index " +

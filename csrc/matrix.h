@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 namespace torchnn {
 
@@ -16,6 +17,14 @@ constexpr Index itemsize(Dtype dtype) {
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// A tensor can start at any byte, and weights mapped from a safetensors file often do.
+template <class T>
+inline T unaligned(const T* from) {
+  T value;
+  std::memcpy(&value, static_cast<const void*>(from), sizeof value);
+  return value;
+}
 
 // Strides count elements, and are zero where one value is repeated.
 struct Matrix {

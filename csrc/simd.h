@@ -10,7 +10,7 @@ using Int = std::conditional_t<kIsDouble, std::int64_t, std::int32_t>;
 typedef Real Vec __attribute__((vector_size(TORCHNN_VECTOR_BYTES)));
 typedef Int Ints __attribute__((vector_size(TORCHNN_VECTOR_BYTES)));
 typedef std::make_unsigned_t<Int> Bits __attribute__((vector_size(TORCHNN_VECTOR_BYTES)));
-typedef Real UnalignedVec __attribute__((vector_size(TORCHNN_VECTOR_BYTES), aligned(sizeof(Real))));
+typedef Real UnalignedVec __attribute__((vector_size(TORCHNN_VECTOR_BYTES), aligned(1)));
 using Lanes = std::make_index_sequence<kLanes>;
 
 constexpr Index padded(Index count) { return (count + kLanes - 1) & -kLanes; }

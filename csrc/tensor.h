@@ -75,8 +75,6 @@ struct Tensor {
       span += (d.shape[dim] - 1) * d.strides[dim];
     }
     char* data = static_cast<char*>(d.data) + d.byte_offset;
-    // torch.frombuffer can start a tensor at any byte.
-    if (reinterpret_cast<std::uintptr_t>(data) & (itemsize(dtype) - 1)) return {};
     return Tensor{object, data, data + span * itemsize(dtype), dtype, d.ndim, d.shape, d.strides};
   }
 

@@ -139,14 +139,17 @@ def restrided(tensor, how):
         )
     elif how == "stepped":
         plain = plain.repeat_interleave(2, -1)[..., 1::2]
-    elif how == "cropped":
+    elif how == "misaligned" and plain.is_cpu:
+        memory = torch.frombuffer(bytearray(plain.nbytes + 1), dtype=plain.dtype, offset=1)
+        plain = memory.view(plain.shape).copy_(plain)
+    elif how in ("cropped", "misaligned"):
         plain = torch.cat([plain, plain], -1)[..., plain.shape[-1] :]
     else:
         plain = plain[:1].expand(plain.shape)
     return plain.requires_grad_(tensor.requires_grad)
 
 
-LAYOUTS = ["contiguous", "reversed", "classes last", "stepped", "cropped", "expanded"]
+LAYOUTS = ["contiguous", "reversed", "classes last", "stepped", "cropped", "misaligned", "expanded"]
 
 
 def python(*args, code=None, env=None, cwd=None, fails=False):

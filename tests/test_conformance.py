@@ -264,11 +264,6 @@ class Tagged(torch.Tensor):
 DISGUISES = {
     "negated view": lambda t: torch._neg_view(-t),
     "subclass": lambda t: t.as_subclass(Tagged),
-    "misaligned": lambda t: (
-        torch.frombuffer(bytearray(t.nbytes + 1), dtype=t.dtype, offset=1).view(t.shape).copy_(t)
-        if t.is_cpu
-        else t
-    ),
 }
 
 

@@ -109,3 +109,8 @@ def test_a_weight_with_its_own_linear_is_obeyed():
 
 def test_one_element_has_ordinary_strides():
     assert dense(torch.ones(1, 3), torch.ones(1, 3)).stride() == (1, 1)
+
+
+def test_weights_mapped_from_a_file_at_an_odd_offset_reach_the_kernel():
+    with torch.no_grad():
+        assert backends.choose(restrided(leaf(4, 3), "misaligned")) is backends.cpu

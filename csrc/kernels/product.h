@@ -77,7 +77,7 @@ void multiply_panel(const Factors& factors, const Epilogue& epilogue, Index top,
     for (Index v = 0; v < kVectors; ++v) column[v] = load(right + v * kLanes);
     TORCHNN_UNROLL
     for (Index row = 0; row < kRows; ++row) {
-      const Vec x = splat(left[row * row_stride]);
+      const Vec x = splat(unaligned(left + row * row_stride));
       TORCHNN_UNROLL
       for (Index v = 0; v < kVectors; ++v) sum[row][v] += x * column[v];
     }

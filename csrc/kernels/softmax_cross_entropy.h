@@ -160,7 +160,7 @@ class LossPass {
     if (!has_labels_) return;
     const Spots spots = locate(window, labels, z);
     PerPosition picked;
-    for (Index p = 0; p < window.block.size; ++p) picked[p] = z.data[spots.offset[p]];
+    for (Index p = 0; p < window.block.size; ++p) picked[p] = unaligned(z.data + spots.offset[p]);
     for (Index p = 0; p < window.block.size; p += kLanes) {
       const Vec gain = spots.gain.from(p), shortfall = summary.max.from(p) - picked.from(p);
       summary.mass.set(p, summary.mass.from(p) + gain);
@@ -229,7 +229,7 @@ class LossPass {
     const Index* given = source.at<Index>(0, 0);
     Index copy[kBlock];
     if (source.row_stride != 1 || size % kLanes) {
-      for (Index p = 0; p < size; ++p) copy[p] = *source.at<Index>(p, 0);
+      for (Index p = 0; p < size; ++p) copy[p] = unaligned(source.at<Index>(p, 0));
       std::fill(copy + size, copy + padded(size), job_.ignore_index);
       given = copy;
     }

@@ -72,7 +72,7 @@ void gather_elements(const Matrix from, const Tile to, Real pad) {
       const Index count = std::min(kRun, from.cols - col);
       const T* source = from.at<T>(row, col);
       for (Index i = 0; i < count && (from.col_stride || !col); ++i) {
-        run[i] = source[i * from.col_stride];
+        run[i] = unaligned(source + i * from.col_stride);
       }
       for (Index i = 0; i < count; i += kLanes) store(to.at(row, col + i), load(run + i));
     }
