@@ -103,7 +103,8 @@ def test_dense_cross_entropy(small_heads_unfused, monkeypatch, data, options):
 
     oracle = partial(judge.dense_cross_entropy, **options)
     monkeypatch.setattr(backends.cpu, "chunk_bytes", case.pick([2000, 50_000, 1 << 26]), False)
-    floor = 1 + rows * (options["reduction"] != "mean")
+    # The sums run over the classes and the rows, and their errors grow with their length.
+    floor = classes**0.5 + rows * (options["reduction"] != "mean")
     check(
         ours,
         oracle,
