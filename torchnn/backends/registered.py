@@ -1,227 +1,21 @@
-"""The kernels as `torch.library` ops, which is how torch.compile and dispatch modes can see them.
+"""The back end for torch.compile and dispatch modes, which see a kernel only as a registered op."""
 
-The ops have no derivatives of their own: the Functions call one forward and another backward.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from torchnn.backends import choose_by_device
-from torchnn.backends.cpu import SMALL_CHAIN, cpu
-from torchnn.backends.eager import allocate_statistics
+from torchnn.backends import library
+from torchnn.backends.cpu import SMALL_CHAIN
 from torchnn.backends.reference import Grads, Head, HeadResult, Reference, reference
-from torchnn.dtypes import COMPUTE_DTYPE
 from torchnn.internals import TRACING_TENSORS
 from torchnn.options import LossOptions
-
-_library = torch.library.Library("torchnn", "DEF")
-_OPTIONS = (
-    "int ignore_index, str reduction, float label_smoothing, float logit_scale, float softcap, "
-    "float z_loss"
-)
-
-Results = Callable[..., Sequence[Any]]
-
-
-def _register(name: str, arguments: str, compute: Results) -> Callable[[Results], Any]:
-    """Defines an op by `compute(backend, *args)`. The decorated function allocates its results.
-
-    Both list the results with None for those not asked for; the op returns the others.
-    """
-
-    kinds = [argument.split()[0] for argument in arguments.split(", ")]
-    tensor_count = sum(kind.startswith("Tensor") for kind in kinds)  # they come first
-    list_places = [i for i, kind in enumerate(kinds[:tensor_count]) if kind.endswith("[]")]
-
-    def register(allocate: Results) -> Any:
-        def fake(*args: Any) -> list[Tensor]:
-            return [result for result in allocate(*args) if result is not None]
-
-        def kernel(*args: Any) -> list[Tensor]:
-            tensors = [*args[:tensor_count]]
-            for place in reversed(list_places):
-                tensors[place : place + 1] = args[place]
-            backend = choose_by_device(*tensors)
-            results = compute(backend, *args)
-            if backend is not cpu:
-                results = map(_laid_out_like, results, allocate(*args))  # type: ignore[assignment]
-            return [result for result in results if result is not None]
-
-        _library.define(f"{name}({arguments}) -> Tensor[]")
-        _library.impl(name, kernel, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"torchnn::{name}", fake, lib=_library)
-        return getattr(torch.ops.torchnn, name).default
-
-    return register
-
-
-def _laid_out_like(result: Tensor | None, promised: Tensor | None) -> Tensor | None:
-    """Compiled code counts on the dtype and strides that the fake kernel gave."""
-    if result is None or promised is None:
-        return promised
-    matches = result.stride() == promised.stride() and result.dtype is promised.dtype
-    return result if matches else promised.copy_(result)
-
-
-def _allocate_loss(scores: Tensor, reduction: str) -> Tensor:
-    shape = (scores.shape[0], *scores.shape[2:]) if reduction == "none" else ()
-    return scores.new_empty(shape, dtype=COMPUTE_DTYPE[scores.dtype])
-
-
-def _contiguous(grads: Grads) -> Grads:
-    return [grad if grad is None else grad.contiguous() for grad in grads]
 
 
 def _with_gaps(results: Sequence[Tensor], present: Sequence[bool]) -> list[Any]:
     remaining = list(results)
     return [remaining.pop(0) if is_present else None for is_present in present]
-
-
-@_register(
-    "elementwise",
-    "Tensor[] inputs, str method",
-    lambda backend, inputs, method: [getattr(backend, method)(*inputs)],
-)
-def _elementwise(inputs: Sequence[Tensor], _: str) -> list[Tensor]:
-    return [torch.empty_like(inputs[-1])]
-
-
-@_register(
-    "squared_error",
-    "Tensor x, Tensor target, str reduction",
-    lambda backend, *args: [backend.squared_error(*args)],
-)
-def _squared_error(x: Tensor, target: Tensor, reduction: str) -> list[Tensor]:
-    return [torch.empty_like(x) if reduction == "none" else x.new_empty(())]
-
-
-@_register(
-    "squared_error_backward",
-    "Tensor grad, Tensor x, Tensor target, str reduction",
-    lambda backend, *args: [backend.squared_error_backward(*args)],
-)
-def _squared_error_backward(grad: Tensor, x: Tensor, *_: Any) -> list[Tensor]:
-    return [torch.empty_like(x)]
-
-
-@_register("softmax", "Tensor x, int dim", lambda backend, *args: [backend.softmax(*args)])
-def _softmax(x: Tensor, dim: int) -> list[Tensor]:
-    return [x.new_empty(x.shape)]
-
-
-@_register(
-    "softmax_backward",
-    "Tensor grad, Tensor y, int dim",
-    lambda backend, *args: [backend.softmax_backward(*args)],
-)
-def _softmax_backward(grad: Tensor, y: Tensor, dim: int) -> list[Tensor]:
-    return [y.new_empty(y.shape)]
-
-
-@_register(
-    "dense",
-    "Tensor x, Tensor weight, Tensor? bias, str activation",
-    lambda backend, *args: [backend.dense(*args)],
-)
-def _dense(x: Tensor, weight: Tensor, *_: Any) -> list[Tensor]:
-    return [x.new_empty(*x.shape[:-1], weight.shape[0])]
-
-
-@_register(
-    "dense_backward",
-    "Tensor grad, Tensor? x, Tensor? weight, bool[] needs, str x_activation",
-    lambda backend, *args: _contiguous(backend.dense_backward(*args)),
-)
-def _dense_backward(grad: Tensor, x: Any, weight: Any, needs: Sequence[bool], _: str) -> Grads:
-    return (
-        grad.new_empty(*grad.shape[:-1], weight.shape[1]) if needs[0] else None,
-        grad.new_empty(grad.shape[-1], x.shape[-1]) if needs[1] else None,
-        grad.new_empty(grad.shape[-1]) if needs[2] else None,
-    )
-
-
-@_register(
-    "chain",
-    "Tensor x, Tensor?[] parameters, str[] activations, bool keep",
-    lambda backend, *args: backend.chain(*args),
-)
-def _chain(x: Tensor, parameters: Sequence[Any], _: Sequence[str], keep: bool) -> Grads:
-    weights = parameters[::2] if keep else [None] * (len(parameters) // 2 - 1) + [parameters[-2]]
-    return [None if w is None else x.new_empty(*x.shape[:-1], w.shape[0]) for w in weights]
-
-
-@_register(
-    "chain_backward",
-    "Tensor grad, Tensor[] inputs, Tensor?[] parameters, str[] activations, bool[] needs",
-    lambda backend, *args: _contiguous(backend.chain_backward(*args)),
-)
-def _chain_backward(
-    grad: Tensor, inputs: Sequence[Tensor], parameters: Any, _: Any, needs: Sequence[bool]
-) -> Grads:
-    return [
-        grad.new_empty(t.shape) if need else None
-        for t, need in zip((inputs[0], *parameters), needs)
-    ]
-
-
-@_register(
-    "categorical_cross_entropy",
-    "Tensor p, Tensor target, str reduction, float eps",
-    lambda backend, *args: [backend.categorical_cross_entropy(*args).contiguous()],
-)
-def _categorical_cross_entropy(p: Tensor, target: Tensor, reduction: str, _: float) -> list[Tensor]:
-    return [_allocate_loss(p, reduction)]
-
-
-@_register(
-    "loss",
-    f"Tensor logits, Tensor target, Tensor? weight, bool keep, {_OPTIONS}",
-    lambda backend, logits, target, weight, keep, *options: backend.loss(
-        logits, target, weight, LossOptions(*options), keep
-    ),
-)
-def _loss(logits: Tensor, target: Tensor, weight: Any, keep: bool, *options: Any) -> Grads:
-    return (_allocate_loss(logits, options[1]), allocate_statistics(logits) if keep else None)
-
-
-@_register(
-    "loss_backward",
-    f"Tensor grad, Tensor logits, Tensor target, Tensor? weight, Tensor statistics, {_OPTIONS}",
-    lambda backend, grad, logits, target, weight, statistics, *options: [
-        backend.loss_backward(grad, logits, target, weight, LossOptions(*options), statistics)
-    ],
-)
-def _loss_backward(grad: Tensor, logits: Tensor, *_: Any) -> list[Tensor]:
-    return [torch.empty_like(logits)]
-
-
-def _compute_head(backend: Reference, *args: Any) -> Grads:
-    loss, predictions, grads = backend.head(
-        Head(*args[:5]), LossOptions(*args[8:]), args[6], args[7], args[5]
-    )
-    return (loss, predictions, *grads)
-
-
-@_register(
-    "head",
-    "Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor target, Tensor? weight, "
-    f"Tensor? grad, bool predicts, bool[] needs, {_OPTIONS}",
-    _compute_head,
-)
-def _head(input: Tensor, linear_weight: Tensor, *args: Any) -> Grads:
-    predicts, needs, options = args[4], args[5], LossOptions(*args[6:])
-    wide = COMPUTE_DTYPE[input.dtype]
-    return (
-        _allocate_loss(input, options.reduction),
-        input.new_empty(input.shape[0], dtype=torch.int64) if predicts else None,
-        input.new_empty(input.shape) if needs[0] else None,
-        input.new_empty(linear_weight.shape, dtype=wide) if needs[1] else None,
-        input.new_empty(linear_weight.shape[0], dtype=wide) if needs[2] else None,
-    )
 
 
 def _is_compiling_for_cpu(tensor: Tensor) -> bool:
@@ -241,7 +35,7 @@ class Registered(Reference):
     def _map(self, method: str, *inputs: Tensor) -> Tensor:
         if not _is_compiling_for_cpu(inputs[-1]):
             return getattr(reference, method)(*inputs)
-        return _elementwise(inputs, method)[0]
+        return library.elementwise(inputs, method)[0]
 
     def relu(self, x: Tensor) -> Tensor:
         return self._map("relu", x)
@@ -261,36 +55,36 @@ class Registered(Reference):
     def squared_error(self, x: Tensor, target: Tensor, reduction: str) -> Tensor:
         if not _is_compiling_for_cpu(x):
             return super().squared_error(x, target, reduction)
-        return _squared_error(x, target, reduction)[0]
+        return library.squared_error(x, target, reduction)[0]
 
     def squared_error_backward(
         self, grad: Tensor, x: Tensor, target: Tensor, reduction: str
     ) -> Tensor:
         if not _is_compiling_for_cpu(x):
             return super().squared_error_backward(grad, x, target, reduction)
-        return _squared_error_backward(grad, x, target, reduction)[0]
+        return library.squared_error_backward(grad, x, target, reduction)[0]
 
     def softmax(self, x: Tensor, dim: int) -> Tensor:
-        return _softmax(x, dim)[0] if x.is_cpu else super().softmax(x, dim)
+        return library.softmax(x, dim)[0] if x.is_cpu else super().softmax(x, dim)
 
     def softmax_backward(self, grad: Tensor, y: Tensor, dim: int) -> Tensor:
         if not y.is_cpu:
             return super().softmax_backward(grad, y, dim)
-        return _softmax_backward(grad, y, dim)[0]
+        return library.softmax_backward(grad, y, dim)[0]
 
     def dense(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str = "none"
     ) -> Tensor:
         if not _is_compiling_for_cpu(x):
             return super().dense(x, weight, bias, activation)
-        return _dense(x, weight, bias, activation)[0]
+        return library.dense(x, weight, bias, activation)[0]
 
     def dense_backward(
         self, grad: Tensor, x: Any, weight: Any, needs: Sequence[bool], x_activation: str = "none"
     ) -> Grads:
         if not _is_compiling_for_cpu(grad):
             return super().dense_backward(grad, x, weight, needs, x_activation)
-        return _with_gaps(_dense_backward(grad, x, weight, needs, x_activation), needs)
+        return _with_gaps(library.dense_backward(grad, x, weight, needs, x_activation), needs)
 
     def chain(
         self, x: Tensor, parameters: Sequence[Any], activations: Sequence[str], keep: bool
@@ -298,7 +92,7 @@ class Registered(Reference):
         if not _is_small_chain(x, parameters):
             return super().chain(x, parameters, activations, keep)
         present = [keep] * (len(activations) - 1) + [True]
-        return _with_gaps(_chain(x, parameters, activations, keep), present)
+        return _with_gaps(library.chain(x, parameters, activations, keep), present)
 
     def chain_backward(
         self,
@@ -310,12 +104,14 @@ class Registered(Reference):
     ) -> Grads:
         if not _is_small_chain(inputs[0], parameters):
             return super().chain_backward(grad, inputs, parameters, activations, needs)
-        return _with_gaps(_chain_backward(grad, inputs, parameters, activations, needs), needs)
+        return _with_gaps(
+            library.chain_backward(grad, inputs, parameters, activations, needs), needs
+        )
 
     def categorical_cross_entropy(
         self, p: Tensor, target: Tensor, reduction: str, eps: float
     ) -> Tensor:
-        return _categorical_cross_entropy(p, target, reduction, eps)[0]
+        return library.categorical_cross_entropy(p, target, reduction, eps)[0]
 
     def loss(
         self,
@@ -325,7 +121,7 @@ class Registered(Reference):
         options: LossOptions,
         keep: bool,
     ) -> tuple[Tensor, Tensor | None]:
-        results = _loss(logits, target, weight, keep, *options)
+        results = library.loss(logits, target, weight, keep, *options)
         return results[0], results[1] if keep else None
 
     def loss_backward(
@@ -339,7 +135,7 @@ class Registered(Reference):
         in_place: bool = False,
     ) -> Tensor:
         assert not in_place, "a registered op changes none of its arguments"
-        return _loss_backward(grad, logits, target, weight, statistics, *options)[0]
+        return library.loss_backward(grad, logits, target, weight, statistics, *options)[0]
 
     def head(
         self,
@@ -349,7 +145,7 @@ class Registered(Reference):
         needs: Sequence[bool],
         grad: Tensor | None,
     ) -> HeadResult:
-        results = _head(*head, grad, predicts, needs, *options)
+        results = library.head(*head, grad, predicts, needs, *options)
         loss, predictions, *grads = _with_gaps(results, (True, predicts, *needs))
         return HeadResult(loss, predictions, grads)
 
