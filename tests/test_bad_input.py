@@ -68,7 +68,8 @@ VALUE_ERRORS = {
     ),
     r"dim 2 is out of range for input of shape \(4, 3\)": lambda: F.softmax(X, 2),
     "out_features must not be negative, got -1": lambda: torchnn.Dense(2, -1),
-    "input must have at least one class": lambda: F.accuracy(X[:, :0], Y),
+    "input must have at least one class": lambda: F.accuracy(X[:, :0], X[:, :0]),
+    "target holds labels, so input must have at least one class": lambda: loss(X[:, :0], Y),
 }
 
 
@@ -94,6 +95,11 @@ def test_numpy_scalars_are_numbers():
 def test_the_reference_checks_labels_too(label):
     with pytest.raises(IndexError):
         loss(torch._neg_view(X), Y.masked_fill(Y == 1, label))
+
+
+def test_a_head_with_no_features_checks_labels():
+    with pytest.raises(IndexError, match="target 5 at index 2 is out of range for 5 classes"):
+        F.dense_cross_entropy(X[:, :0], W[:, :0], Y + 3)
 
 
 def test_a_label_changed_after_forward_is_not_followed():

@@ -12,6 +12,7 @@ import torchnn.functional as F
 
 
 def samples(name, device, dtype):
+    pytest.importorskip("expecttest")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         from torch.testing._internal.common_methods_invocations import op_db

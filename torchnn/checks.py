@@ -109,15 +109,17 @@ def _parameter(name: str, tensor: Tensor, input: Tensor) -> None:
         raise TypeError(f"{name} is {tensor.dtype}, but input is {input.dtype}")
 
 
-def target(target: Tensor, input: Tensor, scores: Sequence[int], labels: Sequence[int]) -> Tensor:
-    """Probabilities of shape `scores` as they are, or labels of shape `labels` as int64."""
+def target(target: Tensor, input: Tensor, scores: Sequence[int], class_dim: int) -> Tensor:
+    """Probabilities of shape `scores` as they are, or labels, which lack `class_dim`, as int64."""
+    labels = (*scores[:class_dim], *scores[class_dim + 1 :])
     beside("target", target, input)
-    if (
-        len(labels) == 0 and target.shape == (1,) and scores != (1,)
-    ):  # PyTorch takes this for one label
+    # For a single row, PyTorch takes a list of one label too.
+    if len(labels) == 0 and target.shape == (1,) and scores != (1,):
         target = target[0]
     shape = target.shape
     if len(shape) == len(labels) and shape == labels:
+        if scores[class_dim] == 0 and target.numel():
+            raise ValueError("target holds labels, so input must have at least one class")
         if target.dtype is torch.int64:
             return target
         if target.is_floating_point():
@@ -125,7 +127,7 @@ def target(target: Tensor, input: Tensor, scores: Sequence[int], labels: Sequenc
         return target.long()
     if len(shape) != len(scores) or shape != scores:
         raise ValueError(
-            f"target must have shape {tuple(labels)} for labels or {tuple(scores)} for "
+            f"target must have shape {labels} for labels or {tuple(scores)} for "
             f"probabilities, got {tuple(shape)}"
         )
     return target
@@ -138,10 +140,10 @@ def classification(input: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
     if rank == 0:
         raise ValueError("input must have shape (C,), (N, C) or (N, C, ...), got a scalar")
     if rank == 1:
-        return input.unsqueeze(0), target(given, input, shape, ()).unsqueeze(0)
+        return input.unsqueeze(0), target(given, input, shape, 0).unsqueeze(0)
     if rank == 2:
-        return input, target(given, input, shape, (shape[0],))
-    given = target(given, input, shape, (shape[0], *shape[2:]))
+        return input, target(given, input, shape, 1)
+    given = target(given, input, shape, 1)
     return input.flatten(2), given.flatten(2 if given.dim() == rank else 1)
 
 

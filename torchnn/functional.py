@@ -226,10 +226,12 @@ def _head(
     rows, is_flat = input, weight is None and checks.are_rows_and_labels(input, target)
     if not is_flat:
         classes, batch = linear_weight.shape[0], input.shape[:-1]
-        target = checks.target(target, input, (*batch, classes), batch)
+        target = checks.target(target, input, (*batch, classes), len(batch))
         has_labels = target.dim() == len(batch)
         classes = classes if shard is None else shard.total_classes
         weight = checks.class_weight(weight, input, classes, has_labels, options)
+        if has_labels and shard is None:  # with no features, no kernel would get to see them
+            check_labels(target, classes, options.ignore_index)
         rows, target = as_rows(input), target.reshape(-1) if has_labels else as_rows(target)
 
     head = Head(rows, linear_weight, linear_bias, target, weight)

@@ -14,7 +14,6 @@ from warnings import warn
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.compiler import is_dynamo_compiling
 
 from torchnn.backends.cpu import cpu
 from torchnn.backends.eager import eager
@@ -70,7 +69,7 @@ def is_recording_for_export() -> bool:
 
 def check_labels(labels: Tensor, classes: int, ignore_index: int) -> None:
     """Raises for a label out of range, wherever looking costs no wait for a device."""
-    if not is_dynamo_compiling() and _C.are_readable(labels):
+    if not is_intercepted() and _C.are_readable(labels):
         _C.check_labels(labels.reshape(-1), classes, ignore_index)
 
 
