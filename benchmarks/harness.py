@@ -132,8 +132,8 @@ def measure(
         for peer, step in steps.items():
             if "jax" in steps:  # it has threads of its own, and each pool spins for a while
                 time.sleep(0.01)
-            if once[peer] < 0.1:  # caches are warm, and this peer's threads awake
-                call(step, 2)
+            if once[peer] < 1:  # as in training: warm caches, threads awake, memory lately in use
+                call(step, 2 if once[peer] < 0.1 else 1)
                 once[peer] = clock(step, 1, device)
             times[peer].append(clock(step, max(1, int(budget / rounds / once[peer])), device))
     return Result(case, {peer: statistics.median(values) for peer, values in times.items()})
