@@ -36,6 +36,13 @@ def is_distributed(*tensors: object) -> bool:
     return "DTensor" in [type(tensor).__name__ for tensor in tensors]
 
 
+def is_tracked(*tensors: object) -> bool:
+    """Whether autograd is recording what is done to any of these."""
+    return torch.is_grad_enabled() and any(
+        isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors
+    )
+
+
 def is_irregular(tensor: object) -> bool:
     """Whether this is a tensor with no strides to speak of: sparse, nested and the like."""
     return isinstance(tensor, Tensor) and (tensor.layout is not torch.strided or tensor.is_nested)

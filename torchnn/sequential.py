@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor, is_grad_enabled, nn
+from torch import nn
 
 from torchnn import checks, ops
 from torchnn.internals import has_global_hooks, is_customized, weight_and_bias
@@ -32,10 +32,6 @@ def _run_stretch(
     return run(ops.SequentialFunction, tuple(activations), x, *parameters)
 
 
-def _is_tracked(*tensors: Any) -> bool:
-    return is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in tensors)
-
-
 class Sequential(nn.Sequential):
     """An `nn.Sequential` that fuses each stretch of Dense layers with their ReLU or Sigmoid.
 
@@ -57,7 +53,7 @@ class Sequential(nn.Sequential):
             elif role == "dense":
                 weight, bias = weight_and_bias(child)
                 # By itself, a frozen layer that gradients pass through need not keep its input.
-                if weight.requires_grad or not _is_tracked(input, bias, *parameters):
+                if weight.requires_grad or not checks.is_tracked(input, bias, *parameters):
                     children.append(child)
                     parameters += weight, bias
                     activations.append("none")

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from torchnn.backends import PLAIN_TENSORS, has_loss_kernel
 from torchnn.backends.class_sharded import ClassShard
+from torchnn.checks import is_tracked
 
 
 class _Layout:
@@ -28,7 +29,7 @@ class _Layout:
             i for i, place in enumerate(getattr(model, "placements", ())) if place == Shard(dim)
         ]
         # The kernels give no gradient to the target or the class weights.
-        if len(axes) != 1 or not has_loss_kernel(model.device) or _wants_grad(target, weight):
+        if len(axes) != 1 or not has_loss_kernel(model.device) or is_tracked(target, weight):
             return
         classes, ranks = model.shape[dim], self.mesh.size(axes[0])
         widest = -(-classes // ranks)  # DTensor shards as torch.chunk does
@@ -75,10 +76,6 @@ class _Layout:
 def _plain(tensor: Tensor) -> Tensor:
     """A collective's result comes in a wrapper, which any op waits for and takes off."""
     return tensor.resolve_neg() if type(tensor) in PLAIN_TENSORS else tensor.clone()
-
-
-def _wants_grad(*tensors: Any) -> bool:
-    return torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in tensors)
 
 
 @torch.compiler.disable
