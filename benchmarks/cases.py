@@ -23,11 +23,13 @@ def _name(shape: Sequence[int], dtype: torch.dtype, *notes: str) -> str:
     return ", ".join(filter(None, [" × ".join(f"{size:,}" for size in shape), kind, *notes]))
 
 
-def _random(shape: Sequence[int], dtype: torch.dtype, device: str, strided: bool = False) -> Tensor:
-    """Strided, the first two dimensions are exchanged in memory."""
-    if not strided:
-        return torch.randn(*shape, device=device).to(dtype)
-    return _random((shape[1], shape[0], *shape[2:]), dtype, device).transpose(0, 1)
+def _random(shape: Sequence[int], dtype: torch.dtype, device: str, layout: str = "") -> Tensor:
+    """A layout of "transposed" exchanges two dimensions in memory; "sliced" skips every other."""
+    if layout == "transposed":
+        return _random((shape[1], shape[0], *shape[2:]), dtype, device).transpose(0, 1)
+    if layout == "sliced":
+        return _random((shape[0], 2 * shape[1], *shape[2:]), dtype, device)[:, ::2]
+    return torch.randn(*shape, device=device).to(dtype)
 
 
 def _peers(
@@ -84,10 +86,10 @@ def loss(
     *,
     device: str,
     backward: bool = True,
-    strided: bool = False,
+    layout: str = "",
 ) -> Case:
     def peers() -> Peers:
-        logits = _random(shape, dtype, device, strided)
+        logits = _random(shape, dtype, device, layout)
         target = torch.randint(shape[1], (shape[0], *shape[2:]), device=device)
         options: dict[str, Any] = {}
         if kind == "all options":
@@ -109,8 +111,28 @@ def loss(
         return result
 
     passes = (3 if backward else 1) + (kind == "probabilities") * (1 + backward)
-    name = _name(shape, dtype, kind, "transposed" * strided)
+    name = _name(shape, dtype, kind, layout)
     return Case(name, peers, dtype, traffic=passes * prod(shape) * dtype.itemsize)
+
+
+def categorical(
+    shape: Sequence[int], dtype: torch.dtype, kind: str, *, device: str, layout: str
+) -> Case:
+    """The loss of probabilities has no twin, so its peer is the usual line of torch ops."""
+
+    def in_torch(p: Tensor, target: Tensor) -> Tensor:
+        log = p.clamp(1e-7, 1 - 1e-7).log()
+        return -(target * log).sum(1).mean() if kind else T.nll_loss(log, target)
+
+    def peers() -> Peers:
+        p = _random(shape, dtype, device, layout).uniform_(0.1, 0.9)
+        target = torch.randint(shape[1], (shape[0], *shape[2:]), device=device)
+        if kind == "probabilities":
+            target = _random(shape, dtype, device).softmax(1)
+        ours = torchnn.CategoricalCrossEntropy()
+        return _peers(ours, F.categorical_cross_entropy, in_torch, (p, target), [p])
+
+    return Case(_name(shape, dtype, kind, layout), peers, dtype)
 
 
 def unary(
@@ -120,13 +142,15 @@ def unary(
     dim: int = -1,
     *,
     device: str,
-    strided: bool = False,
+    layout: str = "",
 ) -> Case:
     def peers() -> Peers:
-        x = _random(shape, dtype, device, strided)
+        x = _random(shape, dtype, device, layout)
         if op == "squared_error":
             args = (x, _random(shape, dtype, device))
             return _peers(torchnn.SquaredError(), F.squared_error, nn.MSELoss(), args, [x])
+        if op == "step":  # its gradient is zero, and the comparison has none
+            return _peers(torchnn.Step(), F.step, lambda x: (x > 0).to(dtype), (x,), [])
         ours, function, twin = {
             "relu": (torchnn.ReLU(), F.relu, nn.ReLU()),
             "sigmoid": (torchnn.Sigmoid(), F.sigmoid, nn.Sigmoid()),
@@ -134,7 +158,7 @@ def unary(
         }[op]
         return _peers(ours, function, twin, (x,), [x])
 
-    name = _name(shape, dtype, f"dim {dim}" * (dim != -1), "transposed" * strided)
+    name = _name(shape, dtype, f"dim {dim}" * (dim != -1), layout)
     return Case(f"{op} {name}", peers, dtype, traffic=5 * prod(shape) * dtype.itemsize)
 
 
@@ -144,17 +168,17 @@ def dense(
     *,
     device: str,
     backward: bool = True,
-    strided: bool = False,
+    layout: str = "",
 ) -> Case:
     def peers() -> Peers:
-        x = _random(shape[:2], dtype, device, strided)
+        x = _random(shape[:2], dtype, device, layout)
         twin = nn.Linear(*shape[1:], device=device, dtype=dtype)
         ours = torchnn.Dense(*shape[1:], device="meta")
         ours.weight, ours.bias = twin.weight, twin.bias
         function = partial(F.dense, weight=twin.weight, bias=twin.bias)
         return _peers(ours, function, twin, (x,), [x, *twin.parameters()] * backward)
 
-    name = _name(shape, dtype, "forward" * (not backward), "transposed" * strided)
+    name = _name(shape, dtype, "forward" * (not backward), layout)
     return Case(name, peers, dtype, flops=(6 if backward else 2) * prod(shape))
 
 
@@ -209,13 +233,13 @@ def head(
     kind: str = "",
     *,
     device: str,
-    strided: bool = False,
+    layout: str = "",
 ) -> Case:
     rows, features, classes = shape
     reduction = "none" if kind == "none" else "mean"
 
     def peers() -> Peers:
-        x = _random((rows, features), dtype, device, strided)
+        x = _random((rows, features), dtype, device, layout)
         labels = torch.randint(classes, (rows,), device=device)
         if kind == "half ignored":
             labels[1::2] = -100
@@ -250,7 +274,7 @@ def head(
         return result
 
     flops = 6 * prod(shape) / (2 if kind == "half ignored" else 1)
-    return Case(_name(shape, dtype, kind, "transposed" * strided), peers, dtype, flops=flops)
+    return Case(_name(shape, dtype, kind, layout), peers, dtype, flops=flops)
 
 
 def converted(name: str, *, device: str) -> Case:
