@@ -12,6 +12,7 @@ constexpr Index kPanelVectors = 4;
 constexpr Index kPanelVectors = 2;
 #endif
 constexpr Index kPanelCols = kPanelVectors * kLanes;
+constexpr Index kRowVectors = 8;  // for a single row
 
 constexpr Index kBlockDepth = 256;
 constexpr Index kBlockCols = 1024 / sizeof(Real);  // a packed block is 256 KB
@@ -107,6 +108,18 @@ constexpr auto panel_kernels(std::index_sequence<kShape...>) {
 constexpr auto kPanelKernels =
     panel_kernels(std::make_index_sequence<kPanelRows * kPanelVectors>{});
 
+// A column times a row, as one sample's weight gradient is. There are no sums to hold, and the
+// stores go fastest a whole row at a time.
+inline void multiply_outer(const Factors& factors, const Real* right, const Tile out, Index rows,
+                           Index cols) {
+  for (Index row = 0; row < rows; ++row) {
+    const Vec x = splat(unaligned(factors.left + row * factors.row_stride));
+    Real* line = out.at(row, 0);
+    TORCHNN_PRAGMA(GCC unroll 4)
+    for (Index col = 0; col < cols; col += kLanes) store(line + col, x * load(right + col));
+  }
+}
+
 // A block of the addend or the gate as a tile. A bias is one row, however many the block has.
 TORCHNN_INLINE Tile read_operand(const Matrix& block, Real* scratch) {
   if (block.row_stride != 0) return read(block, scratch);
@@ -174,7 +187,14 @@ inline void add_row_sums(const Matrix& block, Real* sums, Real* scratch) {
   }
 }
 
-// One block of the output, of at most kBlockRows x kBlockCols, or wider if shallow.
+// A few rows would use each packed panel only once. They stream 16 rows of `right` at a time.
+inline bool reads_in_place(const Product& job) {
+  return job.out.rows <= kFewRows && job.right.col_stride == 1 && job.right.dtype == kRealDtype &&
+         job.right.cols >= kBlockCols && job.right.rows > kBlockDepth / kWidening &&
+         !job.left_row_sums;
+}
+
+// One block of the output, of at most kBlockRows x kBlockCols, or wider if taken in shallow steps.
 class BlockProduct {
  public:
   BlockProduct(const Product& job, Index row, Index col, Index rows, Index cols, Workspace& space)
@@ -206,13 +226,6 @@ class BlockProduct {
   }
 
  private:
-  // A few rows would use each packed panel only once. They stream 16 rows of `right` at a time.
-  static bool reads_in_place(const Product& job) {
-    return job.out.rows <= kFewRows && job.right.col_stride == 1 && job.right.dtype == kRealDtype &&
-           job.right.cols >= kBlockCols && job.right.rows > kBlockDepth / kWidening &&
-           !job.left_row_sums;
-  }
-
   void multiply_strip(const Matrix& left, Index strip, bool is_first, bool is_last) {
     // `left` is read where it lies, unless it must be widened or its elements are far apart.
     Factors factors{left.at<Real>(0, 0), left.row_stride, left.col_stride, {}, left.cols};
@@ -254,9 +267,19 @@ class BlockProduct {
 
   void multiply_panels(Factors factors, const Epilogue& epilogue, Index rows, Index first,
                        Index cols) {
+    if (factors.depth == 1 && !epilogue.addend.data && !epilogue.gate.data && !epilogue.rectifies) {
+      return multiply_outer(factors, space_.panels + first, epilogue.out, rows, cols);
+    }
     for (Index top = 0; top < rows; top += kPanelRows) {
       const auto* kernels = &kPanelKernels[(std::min(kPanelRows, rows - top) - 1) * kPanelVectors];
-      for (Index col = 0; col < cols; col += kPanelCols) {
+      Index col = 0;
+      // One row has too few sums in a panel to keep the processor busy.
+      for (; rows == 1 && first + col + kRowVectors * kLanes <= unpacked_;
+           col += kRowVectors * kLanes) {
+        factors.panel = {right_.at<Real>(0, first + col), right_.row_stride};
+        multiply_panel<1, kRowVectors>(factors, epilogue, top, col);
+      }
+      for (; col < cols; col += kPanelCols) {
         factors.panel =
             first + col < unpacked_
                 ? Tile{right_.at<Real>(0, first + col), right_.row_stride}
@@ -326,6 +349,7 @@ inline void multiply(const Product& job) {
   const bool is_shallow = depth <= kBlockDepth / kWidening && !by_dots;
   const bool split_cols = is_shallow ? rows < 2 * kStripRows && cols > rows
                                      : by_dots || cols > rows || cols >= 2 * kBlockCols;
+  const bool is_wide = is_shallow || (reads_in_place(job) && !by_dots);
   const Index unit = split_cols ? kPanelCols : kPanelRows, extent = split_cols ? cols : rows;
   const Index unit_work = unit * (split_cols ? rows + 4 : padded(cols)) * (depth + 8);
 
@@ -337,7 +361,7 @@ inline void multiply(const Product& job) {
         const Index first = split_cols ? begin : 0, last = split_cols ? end : cols;
         const Index height = even_part(bottom - top, kBlockRows, kStripRows);
         const Index width =
-            even_part(last - first, kBlockCols * (is_shallow ? kWidening : 1), kPanelCols);
+            even_part(last - first, kBlockCols * (is_wide ? kWidening : 1), kPanelCols);
         for (Index row = top; row < bottom; row += height) {
           for (Index col = first; col < last; col += width) {
             const Index count = std::min(width, last - col);
