@@ -48,6 +48,11 @@ TORCHNN_INLINE Vec shuffle(Vec a, Vec b, std::index_sequence<kLane...>) {
   return TORCHNN_SHUFFLE(Ints, a, b, Pick::lane(kLane)...);
 }
 
+template <int kFirst>
+struct EveryOther {
+  static constexpr int lane(int i) { return 2 * i + kFirst; }
+};
+
 template <std::size_t... kLane>
 TORCHNN_INLINE Vec look_up(const Real* table, Ints index, std::index_sequence<kLane...>) {
   return Vec{table[index[kLane]]...};
@@ -56,11 +61,6 @@ TORCHNN_INLINE Vec look_up(const Real* table, Ints index, std::index_sequence<kL
 // kLanes 64-bit integers, as the lane-sized halves that they have beside floats.
 struct WideInts {
   Ints low, high;
-
-  template <int kFirst>
-  struct EveryOther {
-    static constexpr int lane(int i) { return 2 * i + kFirst; }
-  };
 
   TORCHNN_INLINE static WideInts at(const Index* from) {
     Vec a, b;

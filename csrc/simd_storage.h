@@ -18,6 +18,8 @@ constexpr Dtype kRealDtype = kIsDouble ? Dtype::float64 : Dtype::float32;
 
 // ---- 16-bit words to and from whole lanes.
 
+typedef std::uint16_t Words __attribute__((vector_size(2 * kLanes)));
+
 #if defined(__x86_64__) && TORCHNN_VECTOR_BYTES == 64
 // The masked forms, with every lane on, spare GCC 12 a false warning about the plain ones.
 constexpr __mmask16 kAllLanes = 0xffff;
@@ -61,7 +63,6 @@ TORCHNN_INLINE void store(Float16* to, Vec v) {
 }
 
 #else
-typedef std::uint16_t Words __attribute__((vector_size(2 * kLanes)));
 TORCHNN_INLINE Bits load_words(const void* from) {
   Words words;
   std::memcpy(&words, from, sizeof words);
@@ -126,4 +127,35 @@ TORCHNN_INLINE void store_few(T* to, Vec v, Index count) {
   T lanes[kLanes];
   store(lanes, v);
   copy_few(to, lanes, count);
+}
+
+// ---- Elements that lie `stride` apart.
+
+// The vector is put together in registers: a wide load would wait for narrow stores to finish.
+template <class T, std::size_t... kLane>
+TORCHNN_INLINE Vec load_apart(const T* from, Index stride, Index count,
+                              std::index_sequence<kLane...>) {
+  const auto element = [=](Index i) { return unaligned(from + std::min(i, count - 1) * stride); };
+  if constexpr (std::is_same_v<T, Real>) {
+    return Vec{element(kLane)...};
+  } else {
+    const Words words{std::uint16_t(element(kLane))...};
+    return load(reinterpret_cast<const T*>(&words));
+  }
+}
+
+// The lanes past `count` repeat the last element.
+template <class T>
+TORCHNN_INLINE Vec load_apart(const T* from, Index stride, Index count = kLanes) {
+  return load_apart(from, stride, count, Lanes{});
+}
+
+template <class T>
+TORCHNN_INLINE void store_apart(T* to, Index stride, Vec v, Index count = kLanes) {
+  T lanes[kLanes];
+  store(lanes, v);
+  TORCHNN_UNROLL
+  for (Index i = 0; i < kLanes; ++i) {
+    if (i < count) to[i * stride] = lanes[i];
+  }
 }

@@ -29,8 +29,13 @@ void map_with(const Map& job, std::index_sequence<kInput...> numbers, const Func
   if (done == job.operands[0].cols) return;
   const Index rows = job.operands[0].rows, cols = job.operands[0].cols - done;
   // An operand that runs down the columns is read in squares, so that its cache lines are used up.
-  const bool crosswise = ((job.operands[kInput + 1].col_stride > 1) || ...) && rows > 1;
-  const Index tile_cols = std::min(cols, crosswise ? 64 : kTileSize / 2);
+  const auto runs_down = [](const Matrix& m) {
+    return m.row_stride && m.row_stride < m.col_stride;
+  };
+  const bool crosswise = (runs_down(job.operands[kInput + 1]) || ...) && rows > 1;
+  // Whole vectors need no copy, so a long row's ragged end is a tile by itself.
+  const Index tile_cols =
+      std::min(cols > kTileSize / 8 ? cols & -kLanes : cols, crosswise ? 64 : kTileSize / 2);
   const Index tile_rows = std::min(rows, kTileSize / 2 / padded(tile_cols));
   const Index across = ceil_div(cols, tile_cols), down = ceil_div(rows, tile_rows);
   Index tiles = across * down;

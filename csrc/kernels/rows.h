@@ -5,8 +5,10 @@
 // cache lines, so there the lanes run *across* positions. A Window hides which, and each formula
 // is written once.
 
-// The most positions that are worked on together.
-constexpr Index kBlock = 64;
+// The most positions that are worked on together, and the fewest where lanes run across them.
+constexpr Index kBlock = 256, kNarrowBlock = 64;
+// Up to this many classes, each is a stream that the processor can follow where it lies.
+constexpr Index kFewStreams = 4;
 // Below this many classes, transposing a block costs less than folding each row's lanes.
 constexpr Index kFewClasses = 6 * kLanes;
 // Below this many elements a second thread costs more than it saves.
@@ -50,7 +52,7 @@ struct Lookahead {
 // Some classes of a block's positions: as many as fit one tile.
 template <bool kAlong>
 struct Window {
-  static constexpr Index kMaxClasses = kAlong ? kTileSize : kTileSize / kBlock;
+  static constexpr Index kMaxClasses = kAlong ? kTileSize : kTileSize / kNarrowBlock;
 
   Block block;
   Index first_class, classes;
@@ -79,18 +81,24 @@ struct Window {
     const Matrix part = block.of(stack).block(0, first_class, block.size, classes);
     return kAlong ? part : part.transposed();
   }
-  TORCHNN_INLINE Tile tile_in(Scratch& scratch) const {
-    return {scratch.data, padded(kAlong ? classes : block.size)};
+  // Its place among the windows of all the classes.
+  TORCHNN_INLINE Index number() const { return first_class / kMaxClasses; }
+  TORCHNN_INLINE Index tile_size() const {
+    return kAlong ? block.size * padded(classes) : classes * padded(block.size);
+  }
+  TORCHNN_INLINE Tile tile_in(Real* scratch) const {
+    return {scratch, padded(kAlong ? classes : block.size)};
   }
   // Across, a tensor's own rows may be a power of two apart and evict each other, so are copied.
-  TORCHNN_INLINE Tile tile_of(const Stack& stack, Scratch& scratch) const {
+  TORCHNN_INLINE Tile tile_of(const Stack& stack, Real* scratch) const {
     // A short pitch keeps the offsets within a tile to 32 bits.
-    const bool is_near = stack.first.row_stride < 1 << 20 || block.size == 1;
-    return kAlong && is_near ? tile_for(part_of(stack), scratch.data) : tile_in(scratch);
+    const bool may_stay = kAlong ? stack.first.row_stride < 1 << 20 || block.size == 1
+                                 : stack.first.col_stride < 1 << 28 && classes <= kFewStreams;
+    return may_stay ? tile_for(part_of(stack), scratch) : tile_in(scratch);
   }
-  TORCHNN_INLINE Tile fetch(const Stack& stack, Scratch& scratch, Real pad) const {
+  TORCHNN_INLINE Tile fetch(const Stack& stack, Real* scratch, Real pad) const {
     const Tile tile = tile_of(stack, scratch);
-    if (tile.data == scratch.data) gather(part_of(stack), tile, pad);
+    if (tile.data == scratch) gather(part_of(stack), tile, pad);
     return tile;
   }
   TORCHNN_INLINE void put(Tile tile, const Stack& stack) const { write(tile, part_of(stack)); }
@@ -124,9 +132,11 @@ struct Window {
   template <class Function>
   TORCHNN_INLINE void each(const Function& function) const {
     const Index positions = block.size, count = classes;
-    for (Index position = 0; position < positions; position += kPositionStep) {
+    for (Index row = 0; row < (kAlong ? positions : count); ++row) {
       TORCHNN_PRAGMA(GCC unroll 2)
-      for (Index klass = 0; klass < count; klass += kClassStep) function(Cursor{position, klass});
+      for (Index col = 0; col < (kAlong ? count : positions); col += kLanes) {
+        function(kAlong ? Cursor{row, col} : Cursor{col, row});
+      }
     }
   }
 
@@ -145,11 +155,19 @@ struct Window {
   TORCHNN_INLINE void fold(PerPosition& result, const Function& function) const {
     const auto join = [&](Vec a, Vec b) { return kMaximum ? max(b, a) : a + b; };
     const Index positions = block.size, count = classes;
+    const Vec start = splat(kMaximum ? kLowest : 0);
     if (kAlong) result.set((positions - 1) & -kLanes, Vec{});
+    if (!kAlong && count <= kFewStreams) {  // the positions are the only long loop
+      for (Index klass = 0; klass < count; ++klass) {
+        for (Index p = 0; p < positions; p += kLanes) {
+          result.set(p, join(klass ? result.from(p) : start, function(Cursor{p, klass})));
+        }
+      }
+      return;
+    }
     for (Index position = 0; position < positions; position += kPositionStep) {
       // Four running values hide the latency of each. Short runs keep rounding errors from piling
       // up, which they would do in step when the terms are equal, as under label smoothing.
-      const Vec start = splat(kMaximum ? kLowest : 0);
       Vec all = start;
       for (Index klass = 0; klass < count;) {
         const Index stop = std::min(count, klass + 64 * kClassStep);
@@ -183,7 +201,10 @@ struct Span {
   Index first_class, classes;
 
   TORCHNN_INLINE bool is_one_window() const { return classes <= Part::kMaxClasses; }
-  TORCHNN_INLINE Part window() const { return {block, first_class, classes}; }
+  TORCHNN_INLINE Index windows() const { return ceil_div(classes, Part::kMaxClasses); }
+  TORCHNN_INLINE Part window() const {  // the first
+    return {block, first_class, std::min(classes, Part::kMaxClasses)};
+  }
 
   template <class Function>
   TORCHNN_INLINE void each_window(const Function& function) const {
@@ -242,8 +263,10 @@ struct Walk {
     const Stack arranged = arrange(stack);
     const Matrix& matrix = arranged.first;
     classes = matrix.cols, groups = arranged.count, positions = matrix.rows;
-    along = positions < kLanes / 2 || (classes >= kFewClasses && matrix.row_stride != 1);
-    block_size = along ? std::clamp<Index>(kTileSize / padded(classes), 1, kBlock) : kBlock;
+    along = classes < kFewClasses ? positions < kLanes / 2
+                                  : positions <= kLanes / 2 || matrix.row_stride != 1;
+    block_size = along ? std::clamp<Index>(kTileSize / padded(classes), 1, kBlock)
+                       : std::clamp(kTileSize / 2 / classes & -kNarrowBlock, kNarrowBlock, kBlock);
     blocks_per_group = ceil_div(positions, block_size);
   }
 

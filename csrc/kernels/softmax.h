@@ -4,37 +4,43 @@ inline void softmax_forward(const Softmax& job) {
   const Walk walk(job.input);
   const Stack input = walk.arrange(job.input), output = walk.arrange(job.output);
   walk.run([&](auto span) {
-    Scratch z_scratch, p_scratch;
     Normalizer normalizer;
-    const auto invert_sums = [&] {
+    const auto exponentiate = [&](const auto& window, Normalizer& part, Real* from, Real* to) {
+      const Tile z = window.fetch(input, from, -kInfinity), p = window.tile_of(output, to);
+      const Lookahead result = window.lookahead(output, 0);
+      part.scan(window, z, window.lookahead(input),
+                [=](auto at, Vec e) { result(at), at.set(p, e); });
+    };
+    const auto scale = [&](const auto& window, Real* scratch, const auto& factor_from) {
+      PerPosition factor;
       for (Index p = 0; p < span.block.size; p += kLanes) {
-        normalizer.sum.set(p, 1 / normalizer.sum.from(p));
+        factor.set(p, factor_from(p) / normalizer.sum.from(p));
       }
+      const Tile p = window.tile_of(output, scratch);
+      window.each([p, &factor](auto at) { at.set(p, at(p) * at(factor)); });
+      window.put(p, output);
     };
 
-    if (span.is_one_window()) {  // the exponentials stay in cache, and need not be computed twice
-      const auto window = span.window();
-      const Tile z = window.fetch(input, z_scratch, -kInfinity);
-      const Tile p = window.tile_of(output, z_scratch);
-      const Lookahead result = window.lookahead(output, 0);
-      normalizer.scan(window, z, window.lookahead(input),
-                      [&](auto at, Vec e) { result(at), at.set(p, e); });
-      invert_sums();
-      window.each([&](auto at) { at.set(p, at(p) * at(normalizer.sum)); });
-      return window.put(p, output);
+    Scratch scratch;
+    if (span.is_one_window()) {
+      exponentiate(span.window(), normalizer, scratch, scratch);
+      return scale(span.window(), scratch, [&](Index) { return splat(1); });
     }
-
+    // Each exponential is computed once, against its own window's max. That max is held for the
+    // second pass, and so are the exponentials unless they can wait in the output.
+    const Index peaks = padded(span.block.size), pitch = peaks + span.window().tile_size();
+    const std::unique_ptr<Vec[]> held(new Vec[span.windows() * pitch / kLanes]);
+    const auto held_by = [&](const auto& window) {
+      return reinterpret_cast<Real*>(held.get()) + window.number() * pitch;
+    };
     span.summarize(normalizer, [&](const auto& window, Normalizer& part) {
-      const Tile z = window.fetch(input, z_scratch, -kInfinity);
-      part.scan(window, z, window.lookahead(input), [&](auto, Vec) {});
+      exponentiate(window, part, scratch, held_by(window) + peaks);
+      std::copy_n(part.max.data, peaks, held_by(window));
     });
-    invert_sums();
     span.each_window([&](const auto& window) {
-      const Tile z = window.fetch(input, z_scratch, -kInfinity);
-      const Tile p = window.tile_of(output, p_scratch);
-      window.each(
-          [&](auto at) { at.set(p, exp(at(z) - at(normalizer.max)) * at(normalizer.sum)); });
-      window.put(p, output);
+      const Real* peak = held_by(window);
+      scale(window, held_by(window) + peaks,
+            [&](Index p) { return exp(load(peak + p) - normalizer.max.from(p)); });
     });
   });
 }

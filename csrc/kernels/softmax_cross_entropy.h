@@ -274,8 +274,8 @@ class LossPass {
   // Calls with(q), where q(cursor) is the part of the weights that is not on a label, or without()
   // if there is no such part.
   template <class Part, class Without, class With>
-  TORCHNN_INLINE void with_spread_weights(const Part& window, Scratch& scratch,
-                                          const Without& without, const With& with) const {
+  TORCHNN_INLINE void with_spread_weights(const Part& window, Real* scratch, const Without& without,
+                                          const With& with) const {
     if (spread_.empty()) return without();
     const Real* spread = spread_.data() + window.first_class;
     if (has_labels_) return with([spread](auto at) { return at.per_class(spread); });
@@ -287,7 +287,7 @@ class LossPass {
   // ---- logit_scale and softcap: z = softcap tanh(logit_scale x / softcap).
 
   template <class Part>
-  Tile fetch_logits(const Part window, Scratch& scratch) const {
+  Tile fetch_logits(const Part window, Real* scratch) const {
     const Tile x = window.fetch(logits_, scratch, -kInfinity);
     if (!is_reshaped_) return x;
     const Tile z = window.tile_in(scratch);

@@ -13,6 +13,8 @@ constexpr Index kTileSize = 16384 / sizeof(Real);
 
 struct alignas(64) Scratch {
   Real data[kTileSize];
+
+  TORCHNN_INLINE operator Real*() { return data; }
 };
 
 // A contiguous matrix in a kernel's own memory.
@@ -61,22 +63,26 @@ void gather_columns(const Matrix from, const Tile to, Real pad) {
   }
 }
 
-// Elements that lie apart are brought together first, a run at a time, and then converted.
-constexpr Index kRun = 64;
-
 template <class T>
 void gather_elements(const Matrix from, const Tile to, Real pad) {
+  const Index whole = from.cols & -kLanes, rest = from.cols - whole, stride = from.col_stride;
+  const Ints present = first_lanes(rest);
   for (Index row = 0; row < from.rows; ++row) {
-    T run[kRun] = {};
-    for (Index col = 0; col < from.cols; col += kRun) {
-      const Index count = std::min(kRun, from.cols - col);
-      const T* source = from.at<T>(row, col);
-      for (Index i = 0; i < count && (from.col_stride || !col); ++i) {
-        run[i] = unaligned(source + i * from.col_stride);
-      }
-      for (Index i = 0; i < count; i += kLanes) store(to.at(row, col + i), load(run + i));
+    const T* source = from.at<T>(row, 0);
+    Real* line = to.at(row, 0);
+    Index col = 0;
+    if (stride == 0) {
+      for (const Vec same = load_apart(source, 0); col < whole; col += kLanes)
+        store(line + col, same);
     }
-    std::fill(to.at(row, from.cols), to.at(row, padded(from.cols)), pad);
+    // Every other element, short of the last vector, whose loads would pass the end of the row.
+    for (; stride == 2 && col + kLanes < from.cols; col += kLanes) {
+      const Vec a = load(source + 2 * col), b = load(source + 2 * col + kLanes);
+      store(line + col, shuffle<EveryOther<0>>(a, b, Lanes{}));
+    }
+    for (; col < whole; col += kLanes) store(line + col, load_apart(source + col * stride, stride));
+    if (!rest) continue;
+    store(line + whole, present ? load_apart(source + whole * stride, stride, rest) : splat(pad));
   }
 }
 
@@ -136,13 +142,15 @@ void scatter_columns(const Tile from, const Matrix to) {
 
 template <class T>
 void scatter_elements(const Tile from, const Matrix to) {
+  const Index whole = to.cols & -kLanes, stride = to.col_stride;
   for (Index row = 0; row < to.rows; ++row) {
-    for (Index col = 0; col < to.cols; col += kRun) {
-      const Index count = std::min(kRun, to.cols - col);
-      T run[kRun], *target = to.at<T>(row, col);
-      for (Index i = 0; i < count; i += kLanes) store(run + i, load(from.at(row, col + i)));
-      for (Index i = 0; i < count; ++i) target[i * to.col_stride] = run[i];
+    const Real* line = from.at(row, 0);
+    T* target = to.at<T>(row, 0);
+    for (Index col = 0; col < whole; col += kLanes) {
+      store_apart(target + col * stride, stride, load(line + col));
     }
+    if (whole == to.cols) continue;
+    store_apart(target + whole * stride, stride, load(line + whole), to.cols - whole);
   }
 }
 
