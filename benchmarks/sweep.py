@@ -12,7 +12,18 @@ import torch
 from harness import OURS, Case, hardware, markdown, measure
 from tqdm import trange
 
-OPS = "loss softmax relu sigmoid step squared_error categorical dense network head".split()
+OPS = [
+    "loss",
+    "softmax",
+    "relu",
+    "sigmoid",
+    "step",
+    "squared_error",
+    "categorical",
+    "dense",
+    "network",
+    "head",
+]
 LARGE = 100_000  # elements, from which Python's overhead should no longer decide
 SCORES = 512 * 32_000  # the usual size in the suites of run.py, in elements
 PRODUCT = 2 * 1024**3  # and in multiply-adds

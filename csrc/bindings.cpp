@@ -75,6 +75,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("check_labels", calls::check_labels);
   module.def("loss", calls::loss);
   module.def("loss_backward", calls::loss_backward);
+  module.def("categorical", calls::categorical);
+  module.def("categorical_backward", calls::categorical_backward);
   module.def("softmax", calls::softmax);
   module.def("map", calls::map);
   module.def("multiply", calls::multiply);

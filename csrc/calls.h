@@ -21,16 +21,19 @@ inline Index check_labels(const Tensor& labels, Index classes, Index ignore_inde
   return torchnn::check_labels(labels.matrix(), classes, ignore_index);
 }
 
+inline Output allocate_losses(const Loss& job, const Tensor& scores) {
+  const Dtype wide = scores.dtype == Dtype::float64 ? Dtype::float64 : Dtype::float32;
+  if (job.reduction != Reduction::none) return Output::sized(wide);
+  return scores.ndim == 2 ? Output::sized(wide, scores.shape[0])
+                          : Output::sized(wide, scores.shape[0], scores.shape[2]);
+}
+
 inline std::pair<Output, Output> loss(const Tensor& logits, const Tensor& target,
                                       const OptionalTensor& weight, const LossOptions& options,
                                       bool keep, const Shard& shard) {
   Loss job = loss_job(logits, target, weight, options, shard);
-  const Dtype wide = logits.dtype == Dtype::float64 ? Dtype::float64 : Dtype::float32;
-  const Index rows = job.logits.count, positions = job.logits.first.rows;
-  Output losses = job.reduction != Reduction::none ? Output::sized(wide)
-                  : logits.ndim == 2               ? Output::sized(wide, rows)
-                                                   : Output::sized(wide, rows, positions);
-  Output statistics = keep ? Output::sized(wide, statistics_size(job)) : Output();
+  Output losses = allocate_losses(job, logits);
+  Output statistics = keep ? Output::sized((*losses).dtype, statistics_size(job)) : Output();
   add_losses(job, *losses, statistics);
   run(&Kernels::loss_forward, logits.dtype, job);
   return {std::move(losses), std::move(statistics)};
@@ -47,6 +50,27 @@ inline pybind11::object loss_backward(const Tensor& grad, const Tensor& logits,
   job.grad_logits = grad_logits.stack(1, 2);
   run(&Kernels::loss_backward, logits.dtype, job);
   return pybind11::reinterpret_borrow<pybind11::object>(grad_logits.object);
+}
+
+inline Output categorical(const Tensor& p, const Tensor& target, std::string_view reduction,
+                          double eps) {
+  Loss job = categorical_job(p, target, reduction, eps);
+  // 0 is a class anyway, so nothing else is let by.
+  if (target.dtype == Dtype::int64) check_labels(target, job.total_classes, 0);
+  Output losses = allocate_losses(job, p);
+  add_losses(job, *losses, {});
+  run(&Kernels::categorical_forward, p.dtype, job);
+  return losses;
+}
+
+inline Output categorical_backward(const Tensor& grad, const Tensor& p, const Tensor& target,
+                                   std::string_view reduction, double eps) {
+  Loss job = categorical_job(p, target, reduction, eps);
+  add_losses(job, grad, {});
+  Output grad_p = Output::like(p);
+  job.grad_logits = (*grad_p).stack(1, 2);
+  run(&Kernels::categorical_backward, p.dtype, job);
+  return grad_p;
 }
 
 // Forward without `grad`. With it, backward from the probabilities.

@@ -51,7 +51,7 @@ struct Operands {
   }
 };
 
-// ---- The softmax loss.
+// ---- The losses on classes.
 
 // torchnn.options.LossOptions.
 using LossOptions = std::tuple<Index, std::string_view, double, double, double, double>;
@@ -84,6 +84,14 @@ inline Loss loss_job(const Tensor& logits, const Tensor& target, const OptionalT
   } else {
     job.target = operands.like(job.logits, target.stack(1, 2));
   }
+  return job;
+}
+
+// It ignores no label, so the caller checks them: -1 serves only to pad a block.
+inline Loss categorical_job(const Tensor& p, const Tensor& target, std::string_view reduction,
+                            double eps) {
+  Loss job = loss_job(p, target, {}, {-1, reduction, 0, 1, 0, 0}, {});
+  job.eps = eps;
   return job;
 }
 

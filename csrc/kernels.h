@@ -23,8 +23,8 @@
 
 namespace torchnn {
 
-// ---- Softmax and its loss. A Stack is groups x positions x classes; a tensor with one number a
-// position has one class.
+// ---- Softmax and the losses on classes. A Stack is groups x positions x classes; a tensor with
+// one number a position has one class.
 
 enum class Reduction { none, mean, sum };
 
@@ -42,6 +42,7 @@ struct Loss {
   Matrix statistics;                 // contiguous; optional in the forward pass
   Stack losses;       // written by forward; backward reads their gradient. Repeated if reduced.
   Stack grad_logits;  // written by backward; may be the logits themselves
+  double eps = 0;     // for the categorical loss, whose "logits" are probabilities
 };
 
 struct Softmax {
@@ -112,6 +113,8 @@ struct Network {
 struct Kernels {
   void (*loss_forward)(const Loss&);
   void (*loss_backward)(const Loss&);
+  void (*categorical_forward)(const Loss&);
+  void (*categorical_backward)(const Loss&);
   void (*softmax_forward)(const Softmax&);
   void (*softmax_backward)(const Softmax&);
   void (*map)(const Map&);

@@ -83,9 +83,8 @@ void check_rows(Dtype dtype, Index rows, Index classes, bool by_columns) {
 
   const auto label = [&](Index r) -> Index& { return *labels.at<Index>(r, 0); };
   for (Index r = 0; r < rows; ++r) label(r) = r % 5 == 1 ? -100 : generator() % classes;
-  const Loss job{
-      x.stack(), labels.stack(), weight,     -100,           Reduction::none, 0.1, 1, 3, 0,
-      0,         classes,        statistics, losses.stack(), dx.stack()};
+  Loss job{x.stack(), labels.stack(), weight,     -100,           Reduction::none, 0.1, 1, 3, 0,
+           0,         classes,        statistics, losses.stack(), dx.stack()};
   const auto z = [&](Index r, Index c) { return 3 * std::tanh(x(r, c) / 3); };
   const auto q = [&](Index r, Index c) {
     return label(r) < 0 ? 0 : weight(0, c) * (0.9 * (c == label(r)) + 0.1 / classes);
@@ -100,6 +99,12 @@ void check_rows(Dtype dtype, Index rows, Index classes, bool by_columns) {
     const double slope = 1 - z(r, c) * z(r, c) / 9;
     return losses(r, 0) * (mass[r] * std::exp(z(r, c)) / total[r] - q(r, c)) * slope;
   });
+
+  job.logits = p.stack(), job.eps = 1e-7;  // `p` still holds the softmax
+  const auto log_p = [&](Index r, Index c) { return std::log(std::max<double>(p(r, c), 1e-7)); };
+  const auto cost = sums([&](Index r, Index c) { return -q(r, c) * log_p(r, c); });
+  kernels.categorical_forward(job);
+  losses.expect("categorical", [&](Index r, Index) { return cost[r]; });
 
   kernels.map({Formula::sigmoid, {p, x}, {}, 1, {}});
   p.expect("sigmoid", [&](Index r, Index c) { return 1 / (1 + std::exp(-x(r, c))); });

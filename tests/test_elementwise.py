@@ -26,7 +26,7 @@ def test_shapes(device, shape, dtype, ours, twin):
 
 @unary
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
-@pytest.mark.parametrize("shape", SHAPES[-2:], ids=str)
+@pytest.mark.parametrize("shape", [*SHAPES[-2:], (3, 1461)], ids=str)
 def test_strides(device, shape, layout, ours, twin):
     x = leaf(*shape, device=device)
     check(ours, twin, restrided(x, layout))

@@ -14,7 +14,9 @@ def check_softmax(x, dim, **more):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize(
-    "shape", [(), (9,), (0, 4), (131, 10), (70, 104), (3, 9001), (3, 21, 5, 8)], ids=str
+    "shape",
+    [(), (9,), (0, 4), (131, 10), (70, 104), (3, 9001), (3, 21, 5, 8), (2, 2, 520)],
+    ids=str,
 )
 def test_every_dim(device, shape, dtype):
     x = leaf(*shape, dtype=dtype, device=device)

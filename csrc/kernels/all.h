@@ -10,10 +10,20 @@
 #include "elementwise.h"
 #include "rows.h"
 #include "softmax.h"
+#include "class_loss.h"
 #include "softmax_cross_entropy.h"
+#include "categorical_cross_entropy.h"
 #include "product.h"
 #include "dense.h"
 // clang-format on
 
-constexpr Kernels kernels{loss_forward, loss_backward, softmax_forward, softmax_backward,
-                          map,          multiply,      dense_forward,   dense_backward};
+constexpr Kernels kernels{loss_forward,
+                          loss_backward,
+                          categorical_forward,
+                          categorical_backward,
+                          softmax_forward,
+                          softmax_backward,
+                          map,
+                          multiply,
+                          dense_forward,
+                          dense_backward};

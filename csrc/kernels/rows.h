@@ -227,6 +227,15 @@ struct Span {
   }
 };
 
+// The simplest summary of a window.
+struct Sum {
+  PerPosition value;
+
+  TORCHNN_INLINE void merge(const Sum& other, Index p) {
+    value.set(p, value.from(p) + other.value.from(p));
+  }
+};
+
 // The softmax of logits z is e^(z - max) / sum. The two stay apart: as one log-sum-exp they would
 // lose the digits of the sum to a large maximum.
 struct Normalizer {

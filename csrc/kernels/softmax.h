@@ -45,14 +45,6 @@ inline void softmax_forward(const Softmax& job) {
   });
 }
 
-struct Dot {
-  PerPosition value;
-
-  TORCHNN_INLINE void merge(const Dot& other, Index p) {
-    value.set(p, value.from(p) + other.value.from(p));
-  }
-};
-
 inline void softmax_backward(const Softmax& job) {
   const Walk walk(job.input);
   const Stack probabilities = walk.arrange(job.input), grad = walk.arrange(job.grad);
@@ -65,8 +57,8 @@ inline void softmax_backward(const Softmax& job) {
       g = window.fetch(grad, g_scratch, 0);
     };
 
-    Dot dot;
-    span.summarize(dot, [&](const auto& window, Dot& part) {
+    Sum dot;
+    span.summarize(dot, [&](const auto& window, Sum& part) {
       fetch(window);
       window.sum(part.value, [p, g](auto at) { return at(g) * at(p); });
     });

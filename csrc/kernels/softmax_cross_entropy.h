@@ -1,8 +1,4 @@
-// The softmax loss. Every kind of target comes down to a weight q[c] on each class of a position:
-//
-//   q[c] = w[c] ((1 - smoothing) t[c] + smoothing / C)      t one-hot for a label
-//        = gain[c] t[c] + spread[c]
-//
+// The softmax loss, for the weights q of class_loss.h.
 // With z the scaled and capped logits, mass = sum of q and cost = sum of q (max - z):
 //
 //   loss     = cost + mass ln(sum) + z_loss lse^2           lse = max + ln(sum)
@@ -28,91 +24,28 @@ struct LossSummary : Normalizer {
   }
 };
 
-// A block's labels. Probability targets have none, and every position is kept.
-struct Labels {
-  Ints klass[kBlock / kLanes];  // among all classes; 0 if ignored
-  PerPosition gain;             // q at the label, less the spread
-  PerPosition kept;             // 1, or 0 if ignored
-  Index kept_count;
-  double weight;  // what the block adds to the mean's divisor
-  bool in_range;
-};
-
-// What the forward and backward passes share.
-class LossPass {
+class SoftmaxLoss : public ClassLoss {
  public:
-  explicit LossPass(const Loss& job)
-      : job_(job),
-        walk_(job.logits),
-        logits_(walk_.arrange(job.logits)),
-        target_(walk_.arrange(job.target)),
-        losses_(walk_.arrange(job.losses)),
-        has_labels_(job.target.first.dtype == Dtype::int64),
-        is_reshaped_(job.logit_scale != 1 || job.softcap != 0),
-        z_loss_(Real(job.z_loss)) {
-    const Index total = job.total_classes, classes = walk_.classes;
-    if (job.class_weight) {
-      weights_.resize(padded(total));
-      gather(job.class_weight, {weights_.data(), 0});
-    }
-    if (has_labels_ && job.label_smoothing == 0) return;
-    spread_.resize(padded(classes));
-    gain_.resize(has_labels_ ? 0 : padded(classes));
-    const Real spread = Real(job.label_smoothing / total), gain = Real(1 - job.label_smoothing);
-    const Real* weights = weights_.empty() ? nullptr : weights_.data() + job.first_class;
-    for (Index c = 0; c < classes; ++c) spread_[c] = weights ? spread * weights[c] : spread;
-    for (Index c = 0; !has_labels_ && c < classes; ++c)
-      gain_[c] = weights ? gain * weights[c] : gain;
-  }
+  using ClassLoss::ClassLoss;
 
   void forward() const {
-    struct Subtotal {
-      double loss, weight;
-      bool in_range;
-    };
-    std::vector<Subtotal> subtotals(walk_.blocks());
-    walk_.run([&](auto span) {
-      Labels labels;
-      read_labels(span.block, labels);
-      subtotals[span.block.number] = {forward_block(span, labels), labels.weight, labels.in_range};
+    const double divisor = reduce([&](const auto& span, const Labels& labels, PerPosition& losses) {
+      forward_block(span, labels, losses);
     });
-
-    Subtotal total{0, 0, true};
-    for (const Subtotal& part : subtotals) {
-      total = {total.loss + part.loss, total.weight + part.weight, total.in_range && part.in_range};
-    }
-    if (!total.in_range) {
-      const Stack& labels = job_.target;
-      Matrix flat = labels.first;
-      flat.cols = flat.rows, flat.col_stride = flat.row_stride;
-      flat.rows = labels.count, flat.row_stride = labels.stride;
-      check_labels(flat, job_.total_classes, job_.ignore_index);
-    }
-    const double divisor = job_.reduction == Reduction::mean ? total.weight : 1;
-    if (job_.reduction != Reduction::none) write_scalar(total.loss / divisor, losses_.first);
     if (job_.statistics) saved_divisor() = Real(divisor);
   }
 
   void backward() const {
     const Stack grad_logits = walk_.arrange(job_.grad_logits);
-    const Real divisor = saved_divisor();
-    const bool is_reduced = job_.reduction != Reduction::none;
-    const Vec shared_upstream = splat(is_reduced ? read_scalar(losses_.first) / divisor : 0);
-    walk_.run([&](auto span) {
-      PerPosition upstream;
-      if (is_reduced) {
-        for (Index p = 0; p < span.block.size; p += kLanes) upstream.set(p, shared_upstream);
-      } else {
-        gather(span.block.line_of(losses_), upstream.tile());
-      }
-      backward_block(span, upstream, grad_logits);
-    });
+    spread(saved_divisor(),
+           [&](const auto& span, const Labels& labels, const PerPosition& upstream) {
+             backward_block(span, labels, upstream, grad_logits);
+           });
   }
 
  private:
-  // Returns the sum of the block's losses.
   template <class Classes>
-  double forward_block(const Classes& span, const Labels& labels) const {
+  void forward_block(const Classes& span, const Labels& labels, PerPosition& losses) const {
     const Block& block = span.block;
     LossSummary summary;
     if (labels.kept_count == 0) {
@@ -124,21 +57,15 @@ class LossPass {
       });
     }
 
-    PerPosition losses;
-    Vec total{};
     for (Index p = 0; p < block.size; p += kLanes) {
       const Vec log_sum = log(summary.sum.from(p)), lse = summary.max.from(p) + log_sum;
       Vec loss = summary.cost.from(p) + summary.mass.from(p) * log_sum;
       if (z_loss_ != 0) loss += z_loss_ * lse * lse;
-      loss = labels.kept.from(p) != 0 ? loss : Vec{};
       losses.set(p, loss);
-      total += loss;
     }
-    if (job_.reduction == Reduction::none) scatter(losses.tile(), block.line_of(losses_));
     for (Index i = 0; job_.statistics && i < kStatistics; ++i) {
       scatter(summary.fields()[i]->tile(), block.line_of(saved(i)));
     }
-    return sum_lanes(total)[0];
   }
 
   template <class Part>
@@ -159,8 +86,7 @@ class LossPass {
         });
     if (!has_labels_) return;
     const Spots spots = locate(window, labels, z);
-    PerPosition picked;
-    for (Index p = 0; p < window.block.size; ++p) picked[p] = unaligned(z.data + spots.offset[p]);
+    const PerPosition picked = pick(z, spots, window.block.size);
     for (Index p = 0; p < window.block.size; p += kLanes) {
       const Vec gain = spots.gain.from(p), shortfall = summary.max.from(p) - picked.from(p);
       summary.mass.set(p, summary.mass.from(p) + gain);
@@ -169,10 +95,9 @@ class LossPass {
   }
 
   template <class Classes>
-  void backward_block(const Classes& span, PerPosition& upstream, const Stack& grad_logits) const {
+  void backward_block(const Classes& span, const Labels& labels, const PerPosition& upstream,
+                      const Stack& grad_logits) const {
     const Block& block = span.block;
-    Labels labels;
-    read_labels(block, labels);
     LossSummary summary;
     for (Index i = 0; i < 3; ++i) gather(block.line_of(saved(i)), summary.fields()[i]->tile(), 1);
     PerPosition factor;  // of e^(z - max)
@@ -197,13 +122,7 @@ class LossPass {
             [&](const auto& q) {
               window.each([&](auto at) { at.set(out, pull(at) - at(upstream) * q(at)); });
             });
-        if (has_labels_) {
-          Spots spots = locate(window, labels, out);
-          for (Index p = 0; p < block.size; p += kLanes) {
-            spots.gain.set(p, weigh(spots.gain.from(p), upstream.from(p)));
-          }
-          for (Index p = 0; p < block.size; ++p) out.data[spots.offset[p]] -= spots.gain[p];
-        }
+        if (has_labels_) subtract_at_labels(window, labels, out, upstream);
         if (is_reshaped_) apply_slope(window, z, out);
       }
       if (labels.kept_count < block.size) {
@@ -211,77 +130,6 @@ class LossPass {
       }
       window.put(out, grad_logits);
     });
-  }
-
-  // ---- Targets.
-
-  void read_labels(const Block& block, Labels& labels) const {
-    const Index size = block.size;
-    if (!has_labels_) {
-      for (Index p = 0; p < size; p += kLanes) {
-        labels.kept.set(p, first_lanes(size - p) ? splat(1) : Vec{});
-      }
-      labels.kept_count = size, labels.weight = double(size), labels.in_range = true;
-      return;
-    }
-
-    const Matrix source = block.of(target_);
-    const Index* given = source.at<Index>(0, 0);
-    Index copy[kBlock];
-    if (source.row_stride != 1 || size % kLanes) {
-      for (Index p = 0; p < size; ++p) copy[p] = unaligned(source.at<Index>(p, 0));
-      std::fill(copy + size, copy + padded(size), job_.ignore_index);
-      given = copy;
-    }
-    Vec kept_count{}, strays{}, total_weight{};
-    for (Index p = 0; p < size; p += kLanes) {
-      const WideInts label = WideInts::at(given + p);
-      const Ints counts = ~label.equals(job_.ignore_index);
-      const Ints kept = counts & label.is_below(job_.total_classes), klass = label.low & kept;
-      Vec weight = kept ? splat(1) : Vec{};
-      labels.klass[p / kLanes] = klass;
-      labels.kept.set(p, weight);
-      kept_count += weight;
-      strays += counts ^ kept ? splat(1) : Vec{};
-      if (!weights_.empty()) weight = kept ? look_up(weights_.data(), klass, Lanes{}) : Vec{};
-      total_weight += weight;
-      labels.gain.set(p, Real(1 - job_.label_smoothing) * weight);
-    }
-    labels.kept_count = Index(sum_lanes(kept_count)[0]);
-    labels.weight = sum_lanes(total_weight)[0];
-    labels.in_range = sum_lanes(strays)[0] == 0;
-  }
-
-  // Where the labels lie in a window's tile. One that lies outside has a gain of 0.
-  struct Spots {
-    Int offset[kBlock];
-    PerPosition gain;
-  };
-
-  template <class Part>
-  TORCHNN_INLINE Spots locate(const Part& window, const Labels& labels, Tile tile) const {
-    Spots spots;
-    for (Index p = 0; p < window.block.size; p += kLanes) {
-      const Ints klass = labels.klass[p / kLanes] - Int(job_.first_class + window.first_class);
-      const Ints inside = (klass >= 0) & (klass < Int(window.classes));
-      const Ints offsets = window.offsets(tile, p, klass & inside);
-      std::memcpy(spots.offset + p, &offsets, sizeof offsets);
-      spots.gain.set(p, inside ? labels.gain.from(p) : Vec{});
-    }
-    return spots;
-  }
-
-  // Calls with(q), where q(cursor) is the part of the weights that is not on a label, or without()
-  // if there is no such part.
-  template <class Part, class Without, class With>
-  TORCHNN_INLINE void with_spread_weights(const Part& window, Real* scratch, const Without& without,
-                                          const With& with) const {
-    if (spread_.empty()) return without();
-    const Real* spread = spread_.data() + window.first_class;
-    if (has_labels_) return with([spread](auto at) { return at.per_class(spread); });
-    const Real* gain = gain_.data() + window.first_class;
-    const Tile t = window.fetch(target_, scratch, 0);
-    with([=](auto at) { return at.per_class(gain) * at(t) + at.per_class(spread); });
   }
 
   // ---- logit_scale and softcap: z = softcap tanh(logit_scale x / softcap).
@@ -319,13 +167,9 @@ class LossPass {
   }
   Real& saved_divisor() const { return *job_.statistics.at<Real>(0, job_.statistics.cols - 1); }
 
-  const Loss& job_;
-  const Walk walk_;
-  const Stack logits_, target_, losses_;
-  const bool has_labels_, is_reshaped_;
-  const Real z_loss_;
-  std::vector<Real> weights_, gain_, spread_;  // by class; each is empty where it plays no part
+  const bool is_reshaped_ = job_.logit_scale != 1 || job_.softcap != 0;
+  const Real z_loss_ = Real(job_.z_loss);
 };
 
-inline void loss_forward(const Loss& job) { LossPass(job).forward(); }
-inline void loss_backward(const Loss& job) { LossPass(job).backward(); }
+inline void loss_forward(const Loss& job) { SoftmaxLoss(job).forward(); }
+inline void loss_backward(const Loss& job) { SoftmaxLoss(job).backward(); }

@@ -1,7 +1,7 @@
 """The C++ kernels, and the rule for when a matrix product goes to torch's libraries instead."""
 
 from collections.abc import Sequence
-from math import isfinite, isnan
+from math import isfinite
 from typing import Any
 
 import torch
@@ -140,17 +140,12 @@ class Cpu(Eager):
     def categorical_cross_entropy(
         self, p: Tensor, target: Tensor, reduction: str, eps: float
     ) -> Tensor:
-        low, high = map(float, p.detach().aminmax())
-        if isnan(low):
-            low, high = map(float, p.detach().nan_to_num(0.5).aminmax())
-        if low < -0.01 or high > 1.01:
-            raise ValueError(
-                f"input must hold probabilities, but ranges from {low:.3g} to {high:.3g}. "
-                "For logits, use softmax_cross_entropy."
-            )
-        if target.dim() < p.dim():
-            _C.check_labels(target, p.shape[1], 0)  # 0 is a class anyway: nothing else is let by
-        return super().categorical_cross_entropy(p, target, reduction, eps)
+        return _C.categorical(p, target, reduction, eps)
+
+    def categorical_cross_entropy_backward(
+        self, grad: Tensor, p: Tensor, target: Tensor, reduction: str, eps: float
+    ) -> Tensor:
+        return _C.categorical_backward(grad, p, target, reduction, eps)
 
     def loss(
         self,

@@ -171,6 +171,15 @@ def categorical_cross_entropy(p: Tensor, target: Tensor, reduction: str, _: floa
 
 
 @_register(
+    "categorical_cross_entropy_backward",
+    "Tensor grad, Tensor p, Tensor target, str reduction, float eps",
+    lambda backend, *args: [backend.categorical_cross_entropy_backward(*args)],
+)
+def categorical_cross_entropy_backward(grad: Tensor, p: Tensor, *_: Any) -> list[Tensor]:
+    return [torch.empty_like(p)]
+
+
+@_register(
     "loss",
     f"Tensor logits, Tensor target, Tensor? weight, bool keep, {_OPTIONS}",
     lambda backend, logits, target, weight, keep, *options: backend.loss(

@@ -30,6 +30,12 @@ def spread(grad: Tensor, reduction: str, divisor: Tensor | int) -> Tensor:
     return grad / divisor if reduction == "mean" else grad
 
 
+def spread_over_classes(grad: Tensor, reduction: str, divisor: Tensor | int) -> Tensor:
+    """The gradient of each position's loss, ready to broadcast against the scores."""
+    grad = spread(grad, reduction, divisor)
+    return grad.unsqueeze(1) if grad.dim() else grad
+
+
 def mean_divisor(
     target: Tensor, weight: Tensor | None, options: LossOptions, dtype: torch.dtype
 ) -> Tensor | int:
@@ -107,9 +113,7 @@ class LossFormula:
         return reduce(self.drop_ignored(terms).sum(1), self.options.reduction, self.divisor)
 
     def upstream(self, grad: Tensor) -> Tensor:
-        """The gradient of each position's loss, ready to broadcast over the classes."""
-        grad = spread(grad, self.options.reduction, self.divisor)
-        return grad.unsqueeze(1) if grad.dim() else grad
+        return spread_over_classes(grad, self.options.reduction, self.divisor)
 
     def loss(self) -> Tensor:
         losses = -_weigh(self.q, self.log_p).sum(1, keepdim=True)

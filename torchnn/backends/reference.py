@@ -11,7 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchnn.backends.loss_formula import LossFormula, reduce, spread, subtract_max
+from torchnn.backends.loss_formula import (
+    LossFormula,
+    count_positions,
+    reduce,
+    spread,
+    spread_over_classes,
+    subtract_max,
+)
 from torchnn.dtypes import no_autocast, widen
 from torchnn.options import LossOptions
 
@@ -41,6 +48,12 @@ def as_rows(tensor: Tensor) -> Tensor:
 
 def clip(p: Tensor, eps: float) -> Tensor:
     return widen(p).clamp(eps, 1 - eps)
+
+
+def log_clip_slope(p: Tensor, eps: float) -> Tensor:
+    """The derivative of log(clip(p)), which is zero where the clip holds p still."""
+    clipped = clip(p, eps)
+    return torch.where((clipped == p) | p.isnan(), 1 / clipped, 0)
 
 
 def without_ignored_rows(x: Tensor, target: Tensor, options: LossOptions) -> Tensor:
@@ -165,6 +178,16 @@ class Reference:
         else:
             losses = -clip(p.gather(1, target.unsqueeze(1)).squeeze(1), eps).log()
         return reduce(losses, reduction, losses.numel())
+
+    def categorical_cross_entropy_backward(
+        self, grad: Tensor, p: Tensor, target: Tensor, reduction: str, eps: float
+    ) -> Tensor:
+        grad = -spread_over_classes(grad, reduction, count_positions(p))
+        if target.dim() == p.dim():
+            return (grad * (target * log_clip_slope(p, eps))).to(p.dtype)
+        labels = target.unsqueeze(1)
+        at_labels = grad * log_clip_slope(p.gather(1, labels), eps)
+        return torch.zeros_like(p).scatter(1, labels, at_labels.to(p.dtype))
 
     def loss(
         self,

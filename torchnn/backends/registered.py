@@ -113,6 +113,13 @@ class Registered(Reference):
     ) -> Tensor:
         return library.categorical_cross_entropy(p, target, reduction, eps)[0]
 
+    def categorical_cross_entropy_backward(
+        self, grad: Tensor, p: Tensor, target: Tensor, reduction: str, eps: float
+    ) -> Tensor:
+        if not _is_compiling_for_cpu(p):
+            return super().categorical_cross_entropy_backward(grad, p, target, reduction, eps)
+        return library.categorical_cross_entropy_backward(grad, p, target, reduction, eps)[0]
+
     def loss(
         self,
         logits: Tensor,

@@ -1,18 +1,11 @@
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchnn.backends import choose
-from torchnn.backends.loss_formula import count_positions, reduce, spread
-from torchnn.backends.reference import clip
+from torchnn.backends.loss_formula import count_positions, reduce, spread_over_classes
+from torchnn.backends.reference import clip, log_clip_slope
 from torchnn.ops.function import Function
-
-
-def _log_and_slope(p: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """log(clip(p)) and its derivative, which is zero where the clip holds p still."""
-    clipped = clip(p, eps)
-    return clipped.log(), torch.where((clipped == p) | p.isnan(), 1 / clipped, 0)
 
 
 class CategoricalCrossEntropyFunction(Function):
@@ -33,22 +26,22 @@ class CategoricalCrossEntropyFunction(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         p, target = ctx.saved_tensors
-        grad = -spread(grad, ctx.reduction, count_positions(p))
-        grad = grad.unsqueeze(1) if grad.dim() else grad
-        if target.dim() < p.dim():
-            labels = target.unsqueeze(1)
-            at_labels = grad * _log_and_slope(p.gather(1, labels), ctx.eps)[1]
-            return torch.zeros_like(p).scatter(1, labels, at_labels.to(p.dtype)), None, None, None
-        log, slope = _log_and_slope(p, ctx.eps)
-        return grad * (target * slope), grad * log if ctx.needs_input_grad[1] else None, None, None
+        grad_p = grad_target = None
+        if ctx.needs_input_grad[0]:
+            backward = choose(p, grad, target).categorical_cross_entropy_backward
+            grad_p = backward(grad, p, target, ctx.reduction, ctx.eps)
+        if ctx.needs_input_grad[1]:
+            grad = spread_over_classes(grad, ctx.reduction, count_positions(p))
+            grad_target = -grad * clip(p, ctx.eps).log()
+        return grad_p, grad_target, None, None
 
     @staticmethod
     def jvp(ctx: Any, p_dot: Tensor, target_dot: Tensor, *_: None) -> Tensor:
         p, target = ctx.saved_tensors
-        log, slope = _log_and_slope(p, ctx.eps)
+        slope = log_clip_slope(p, ctx.eps)
         if target.dim() < p.dim():
             terms = (slope * p_dot).gather(1, target.unsqueeze(1))
         else:
-            terms = target * slope * p_dot + target_dot * log
+            terms = target * slope * p_dot + target_dot * clip(p, ctx.eps).log()
         tangents = -terms.sum(1)
         return reduce(tangents, ctx.reduction, tangents.numel())
