@@ -309,3 +309,21 @@ def test_sparse_input(name, plain_device):
     else:
         with pytest.raises(TypeError, match="must be an ordinary strided tensor"):
             op.ours(x.to_sparse(), *rest)
+
+
+def test_subclasses_leave_the_functions_alone(op):
+    for name in set(torchnn.ops.__all__) - {"LossOptions"}:
+        backward = staticmethod(lambda *_: pytest.fail("a subclass's backward ran"))
+        type("Changed", (getattr(torchnn.ops, name),), {"backward": backward})
+    op.agree(lambda function: with_grads(function, op.args))
+
+
+def test_a_subclass_has_its_own_backward(plain_device):
+    class StraightThrough(torchnn.ops.StepFunction):
+        @staticmethod
+        def backward(ctx, grad):
+            return grad
+
+    x = torch.randn(5, device=plain_device, requires_grad=True)
+    for apply, slope in (StraightThrough.apply, 1.0), (torchnn.functional.step, 0.0):
+        assert torch.autograd.grad(apply(x).sum(), x)[0].tolist() == [slope] * 5

@@ -36,6 +36,9 @@ _is_jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
 _clear_saved = _find("_C._FunctionBase.maybe_clear_saved_tensors", lambda ctx: None)
 has_global_hooks = _find("nn.modules.module._has_any_global_hook", lambda: True)
 
+# Tells a compiler that a relation between sizes holds, and has it check that at run time.
+assume = _find("_check", lambda condition: None)
+
 softmax_backward = _find("_softmax_backward_data", None)
 
 # `with forward_mode(True):` lets an outer forward-mode transform see the operations inside.
@@ -72,12 +75,6 @@ def is_intercepted() -> bool:
 def bare_apply(function: type) -> Callable[..., Any]:
     """`function.apply` without its Python prelude, which only `torch.func` needs."""
     return super(torch.autograd.Function, function).apply  # type: ignore[arg-type, misc]
-
-
-def shorten_backward(function: Any) -> None:
-    """Has the engine call `function.backward` itself, without two Python frames on the way."""
-    if node_type := getattr(function, "_backward_cls", None):
-        node_type.apply = function.backward
 
 
 def release_saved_tensors(ctx: Any) -> None:

@@ -14,7 +14,6 @@ from torchnn.internals import (
     is_intercepted,
     is_transformed,
     is_view,
-    shorten_backward,
 )
 from torchnn.ops.transforms import Tape, transformable
 
@@ -46,7 +45,6 @@ class Function(torch.autograd.Function):
 
     def __init_subclass__(cls) -> None:
         cls._record = bare_apply(cls)
-        shorten_backward(cls)
         # Dynamo refuses a Function with a `jvp`, and only the transformable form has use for it.
         if "jvp" in vars(cls):
             cls.forward_rule = staticmethod(cls.jvp)
