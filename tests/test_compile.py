@@ -84,6 +84,30 @@ def test_inductor(plain_device):
             compiled(x, y + 5)
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        F.softmax_cross_entropy,
+        lambda x, y: F.dense_cross_entropy(x, torch.eye(5), y),
+        lambda x, y: F.categorical_cross_entropy(x.sigmoid(), y),
+    ],
+    ids=["loss", "head", "categorical"],
+)
+class TestSizesOfLabels:
+    @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+    def test_may_depend_on_data(self, loss):
+        def masked(x, y):
+            return loss(x[y != 0], y[y != 0])
+
+        args = torch.randn(9, 5, requires_grad=True), torch.arange(9) % 5
+        compiled = torch.compile(masked, fullgraph=True, backend="aot_eager")
+        torch.testing.assert_close(with_grads(compiled, args), with_grads(masked, args))
+
+    def test_are_still_checked(self, loss):
+        with pytest.raises(ValueError, match=r"target must have shape \(9,\) for labels"):
+            torch.compile(loss, backend="aot_eager")(torch.randn(9, 5), torch.arange(4))
+
+
 def test_the_first_compiled_call_of_a_process():
     python(
         code="""

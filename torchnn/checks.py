@@ -11,6 +11,7 @@ from torch.overrides import has_torch_function_unary
 from torchnn.backends import PLAIN_TENSORS
 from torchnn.dtypes import COMPUTE_DTYPE, autocast, autocast_dtype, computable_with
 from torchnn.extension import _C
+from torchnn.internals import assume
 from torchnn.options import LossOptions
 
 # Reading a tensor's attributes from Python takes longer than a small kernel. These three say in
@@ -124,6 +125,9 @@ def target(target: Tensor, input: Tensor, scores: Sequence[int], class_dim: int)
     if len(labels) == 0 and target.shape == (1,) and scores != (1,):
         target = target[0]
     shape = target.shape
+    if torch.compiler.is_compiling() and len(shape) == len(labels):
+        for size, wanted in zip(shape, labels):  # two masks give sizes that it cannot compare
+            assume(size == wanted)
     if len(shape) == len(labels) and shape == labels:
         if scores[class_dim] == 0 and target.numel():
             raise ValueError("target holds labels, so input must have at least one class")
