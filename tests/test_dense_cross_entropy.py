@@ -250,13 +250,15 @@ def test_second_derivatives_do_not_round_the_logits():
     assert_near(grads[1][0], grads[0][0].double(), roundings=2)
 
 
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("ignored", [0, 2, 20])
 @pytest.mark.parametrize("reduction", REDUCTIONS)
-def test_small_heads_take_the_unfused_route(small_heads_unfused, ignored, reduction):
-    x, linear_weight, labels, bias = operands()
+def test_small_heads_take_the_unfused_route(small_heads_unfused, ignored, reduction, dtype):
+    x, linear_weight, labels, bias = operands(dtype=dtype)
     labels[:ignored] = -100
     check_head(x, linear_weight, labels, bias, reduction=reduction, **EVERYTHING)
-    assert ours(x, linear_weight, labels).grad_fn.name() == "SoftmaxCrossEntropyFunctionBackward"
+    with torch.autocast("cpu", dtype, enabled=dtype.itemsize == 2):  # keeps the loss unrounded
+        assert ours(x, linear_weight, labels).grad_fn.name().startswith("SoftmaxCrossEntropy")
     dirty = x.detach().masked_fill((labels == -100)[:, None], NAN)
     assert (
         torch.autograd.grad(ours(dirty, linear_weight, labels), linear_weight)[0].isfinite().all()

@@ -185,14 +185,15 @@ class DenseCrossEntropy(_SoftmaxLoss):
         self.linear = Dense(in_features, num_classes, bias, device, dtype)
 
     def forward(self, input: Tensor, target: Tensor, *, return_predictions: bool = False) -> Any:
-        if type(self.linear).forward not in (Dense.forward, nn.Linear.forward):
+        linear = self.linear
+        if type(linear).forward not in (Dense.forward, nn.Linear.forward):
             return self._through_logits(input, target, return_predictions)
-        if is_customized(self.linear):
-            prepare = column_parallel_hook(self.linear)
+        if is_customized(linear):
+            prepare = column_parallel_hook(linear)
             if prepare is None:
                 return self._through_logits(input, target, return_predictions)
-            input = prepare(self.linear, (input,)).full_tensor()
-        weight, bias = weight_and_bias(self.linear)
+            input = prepare(linear, (input,)).full_tensor()
+        weight, bias = weight_and_bias(linear)
         return F.dense_cross_entropy(
             input,
             weight,

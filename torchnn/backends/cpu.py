@@ -18,6 +18,8 @@ SMALL_PRODUCT = 1 << 21
 ANY_PRODUCT = 1 << 62
 # Up to this many hidden values a chain holds them all at once, and takes one call each way.
 SMALL_CHAIN = 1 << 18
+# Up to this many elements a copy costs less than setting up a chunked head.
+SMALL_COPY = 1 << 16
 
 
 def product_limits(instruction_set: str, is_amd: bool, has_bfloat16: bool) -> dict[Any, int]:
@@ -176,10 +178,11 @@ class Cpu(Eager):
     def is_faster_unfused(self, head: Head, options: LossOptions) -> bool:
         """Whether Dense and then the loss give the same sooner, and within the memory budget."""
         x, linear_weight, _, target, _ = head
-        classes, itemsize = linear_weight.shape[0], x.itemsize
-        # Half-precision logits would be rounded. Others are held together with their gradient.
-        if itemsize == 2 or 2 * x.shape[0] * classes * itemsize > self.chunk_bytes:
+        classes, itemsize = linear_weight.shape[0], max(x.itemsize, 4)
+        if 2 * x.shape[0] * classes * itemsize > self.chunk_bytes:  # the logits and their gradient
             return False
+        if x.itemsize == 2 and x.numel() + linear_weight.numel() > SMALL_COPY:
+            return False  # both would have to be widened, so that the logits are not rounded
         ignored = target.ndim == 1 and _C.check_labels(target, classes, options.ignore_index)
         if not ignored:
             return True
