@@ -23,7 +23,7 @@ class CategoricalLoss : public ClassLoss {
     spread(Real(divisor), [&](const auto& span, const Labels& labels, const PerPosition& upstream) {
       Scratch scratch[2];
       span.each_window([&](const auto window) {
-        const Tile x = window.fetch(logits_, scratch[0], kHarmless);
+        const Tile x = window.fetch(logits_, scratch[0]);
         const Tile out = window.tile_of(grad, scratch[0]);
         with_spread_weights(
             window, scratch[1],
@@ -44,12 +44,10 @@ class CategoricalLoss : public ClassLoss {
   }
 
  private:
-  static constexpr Real kHarmless = 0.5;  // as padding
-
   // Sums q ln(clip(p)) over a window.
   template <class Part>
   void scan(const Part window, const Labels& labels, Scratch* scratch, PerPosition& sum) const {
-    const Tile x = window.fetch(logits_, scratch[0], kHarmless);
+    const Tile x = window.fetch(logits_, scratch[0]);
     Vec highest{}, negated_lowest{};
     window.each([&](auto at) {
       highest = max(at(x), highest), negated_lowest = max(-at(x), negated_lowest);

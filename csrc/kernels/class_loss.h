@@ -143,7 +143,7 @@ class ClassLoss {
     const Real* spread = spread_.data() + window.first_class;
     if (has_labels_) return with([spread](auto at) { return at.per_class(spread); });
     const Real* gain = gain_.data() + window.first_class;
-    const Tile t = window.fetch(target_, scratch, 0);
+    const Tile t = window.fetch(target_, scratch);
     with([=](auto at) { return at.per_class(gain) * at(t) + at.per_class(spread); });
   }
 

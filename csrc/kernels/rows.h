@@ -73,6 +73,19 @@ struct Window {
       return kAlong ? load(values + klass) : splat(values[klass]);
     }
   };
+  // The ragged end of a row: the vector that ends where the row does, so that rows need no padding
+  // and can stay where they lie. Only the lanes that no other vector covers count.
+  struct Tail : Cursor {
+    Ints counts;
+
+    TORCHNN_INLINE void set(Tile tile, Vec v) const {
+      Cursor::set(tile, counts ? v : (*this)(tile));
+    }
+  };
+  TORCHNN_INLINE Tail tail() const {
+    if (classes < kLanes) return {{0, 0}, first_lanes(classes)};
+    return {{0, classes - kLanes}, ~first_lanes(-classes & (kLanes - 1))};
+  }
   static constexpr Index kPositionStep = kAlong ? 1 : kLanes, kClassStep = kAlong ? kLanes : 1;
 
   // ---- Moving data.
@@ -94,20 +107,16 @@ struct Window {
     // A short pitch keeps the offsets within a tile to 32 bits.
     const bool may_stay = kAlong ? stack.first.row_stride < 1 << 20 || block.size == 1
                                  : stack.first.col_stride < 1 << 28 && classes <= kFewStreams;
-    return may_stay ? tile_for(part_of(stack), scratch) : tile_in(scratch);
+    const Matrix part = part_of(stack);
+    const bool has_whole_vectors = kAlong ? classes >= kLanes : block.size % kLanes == 0;
+    return may_stay && has_whole_vectors && has_plain_rows(part) ? rows_of(part) : tile_in(scratch);
   }
-  TORCHNN_INLINE Tile fetch(const Stack& stack, Real* scratch, Real pad) const {
+  TORCHNN_INLINE Tile fetch(const Stack& stack, Real* scratch) const {
     const Tile tile = tile_of(stack, scratch);
-    if (tile.data == scratch) gather(part_of(stack), tile, pad);
+    if (tile.data == scratch) gather(part_of(stack), tile);
     return tile;
   }
   TORCHNN_INLINE void put(Tile tile, const Stack& stack) const { write(tile, part_of(stack)); }
-  // Sets the lanes past the last class.
-  void pad(Tile tile, Real value) const {
-    for (Index position = 0; kAlong && position < block.size; ++position) {
-      std::fill(tile.at(position, classes), tile.at(position, padded(classes)), value);
-    }
-  }
   // For this window, or the one that comes `windows` after it.
   TORCHNN_INLINE Lookahead lookahead(const Stack& stack, Index windows = 1) const {
     const Matrix part = block.of(stack).block(0, first_class, block.size, classes);
@@ -127,17 +136,21 @@ struct Window {
     return Ints(row * std::make_unsigned_t<Int>(tile.pitch) + col);
   }
 
-  // ---- Loops. Each calls `function` once with every Cursor.
+  // ---- Loops. Each calls `function` once with every Cursor and Tail.
 
   template <class Function>
   TORCHNN_INLINE void each(const Function& function) const {
-    const Index positions = block.size, count = classes;
-    for (Index row = 0; row < (kAlong ? positions : count); ++row) {
+    const Index rows = kAlong ? block.size : classes,
+                cols = kAlong ? classes & -kLanes : block.size;
+    for (Index row = 0; row < rows; ++row) {
       TORCHNN_PRAGMA(GCC unroll 2)
-      for (Index col = 0; col < (kAlong ? count : positions); col += kLanes) {
+      for (Index col = 0; col < cols; col += kLanes) {
         function(kAlong ? Cursor{row, col} : Cursor{col, row});
       }
     }
+    // Apart from the rest, so that no tail waits for the store that it overlaps.
+    if (!kAlong || cols == classes) return;
+    for (Tail at = tail(); at.position < rows; ++at.position) function(at);
   }
 
   template <class Function>
@@ -154,7 +167,7 @@ struct Window {
   template <bool kMaximum, class Function>
   TORCHNN_INLINE void fold(PerPosition& result, const Function& function) const {
     const auto join = [&](Vec a, Vec b) { return kMaximum ? max(b, a) : a + b; };
-    const Index positions = block.size, count = classes;
+    const Index positions = block.size, count = kAlong ? classes & -kLanes : classes;
     const Vec start = splat(kMaximum ? kLowest : 0);
     if (kAlong) result.set((positions - 1) & -kLanes, Vec{});
     if (!kAlong && count <= kFewStreams) {  // the positions are the only long loop
@@ -165,6 +178,7 @@ struct Window {
       }
       return;
     }
+    Tail last = tail();
     for (Index position = 0; position < positions; position += kPositionStep) {
       // Four running values hide the latency of each. Short runs keep rounding errors from piling
       // up, which they would do in step when the terms are equal, as under label smoothing.
@@ -184,6 +198,10 @@ struct Window {
         all = join(all, join(join(partial[0], partial[1]), join(partial[2], partial[3])));
       }
       if (kAlong) {
+        if (count < classes) {
+          last.position = position;
+          all = join(all, last.counts ? function(last) : start);
+        }
         result[position] = (kMaximum ? max_lanes(all) : sum_lanes(all))[0];
       } else {
         result.set(position, all);

@@ -6,7 +6,7 @@ inline void softmax_forward(const Softmax& job) {
   walk.run([&](auto span) {
     Normalizer normalizer;
     const auto exponentiate = [&](const auto& window, Normalizer& part, Real* from, Real* to) {
-      const Tile z = window.fetch(input, from, -kInfinity), p = window.tile_of(output, to);
+      const Tile z = window.fetch(input, from), p = window.tile_of(output, to);
       const Lookahead result = window.lookahead(output, 0);
       part.scan(window, z, window.lookahead(input),
                 [=](auto at, Vec e) { result(at), at.set(p, e); });
@@ -53,8 +53,8 @@ inline void softmax_backward(const Softmax& job) {
     Scratch p_scratch, g_scratch;
     Tile p{}, g{};
     const auto fetch = [&](const auto& window) {
-      p = window.fetch(probabilities, p_scratch, 0);
-      g = window.fetch(grad, g_scratch, 0);
+      p = window.fetch(probabilities, p_scratch);
+      g = window.fetch(grad, g_scratch);
     };
 
     Sum dot;

@@ -99,7 +99,7 @@ class SoftmaxLoss : public ClassLoss {
                       const Stack& grad_logits) const {
     const Block& block = span.block;
     LossSummary summary;
-    for (Index i = 0; i < 3; ++i) gather(block.line_of(saved(i)), summary.fields()[i]->tile(), 1);
+    for (Index i = 0; i < 3; ++i) gather(block.line_of(saved(i)), summary.fields()[i]->tile());
     PerPosition factor;  // of e^(z - max)
     for (Index p = 0; p < block.size; p += kLanes) {
       Vec mass = summary.mass.from(p);
@@ -136,12 +136,11 @@ class SoftmaxLoss : public ClassLoss {
 
   template <class Part>
   Tile fetch_logits(const Part window, Real* scratch) const {
-    const Tile x = window.fetch(logits_, scratch, -kInfinity);
+    const Tile x = window.fetch(logits_, scratch);
     if (!is_reshaped_) return x;
     const Tile z = window.tile_in(scratch);
     const Real cap = Real(job_.softcap), scale = Real(job_.logit_scale / (cap ? job_.softcap : 1));
     window.each([=](auto at) { at.set(z, cap ? cap * tanh(scale * at(x)) : scale * at(x)); });
-    window.pad(z, -kInfinity);
     return z;
   }
 

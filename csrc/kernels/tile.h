@@ -24,19 +24,19 @@ inline Matrix matrix_of(Real* data, Index rows, Index cols) {
 }
 
 template <class T>
-void gather_rows(const Matrix from, const Tile to, Real pad) {
+void gather_rows(const Matrix from, const Tile to) {
   const Index whole = from.cols & -kLanes, rest = from.cols - whole;
   const Ints present = first_lanes(rest);
   for (Index row = 0; row < from.rows; ++row) {
     const T* source = from.at<T>(row, 0);
     Real* line = to.at(row, 0);
     for (Index col = 0; col < whole; col += kLanes) store(line + col, load(source + col));
-    if (rest) store(line + whole, present ? load_few(source + whole, rest, from.end) : splat(pad));
+    if (rest) store(line + whole, present ? load_few(source + whole, rest, from.end) : Vec{});
   }
 }
 
 template <class T>
-void gather_columns(const Matrix from, const Tile to, Real pad) {
+void gather_columns(const Matrix from, const Tile to) {
   for (Index col = 0; col < from.cols; col += kLanes) {
     const Index cols = from.cols - col;
     for (Index row = 0; row < from.rows; row += kLanes) {
@@ -50,8 +50,7 @@ void gather_columns(const Matrix from, const Tile to, Real pad) {
       } else {
         TORCHNN_UNROLL
         for (Index i = 0; i < kLanes; ++i) {
-          square[i] =
-              i < cols ? load_few(source + i * from.col_stride, rows, from.end) : splat(pad);
+          square[i] = i < cols ? load_few(source + i * from.col_stride, rows, from.end) : Vec{};
         }
       }
       transpose(square);
@@ -64,7 +63,7 @@ void gather_columns(const Matrix from, const Tile to, Real pad) {
 }
 
 template <class T>
-void gather_elements(const Matrix from, const Tile to, Real pad) {
+void gather_elements(const Matrix from, const Tile to) {
   const Index whole = from.cols & -kLanes, rest = from.cols - whole, stride = from.col_stride;
   const Ints present = first_lanes(rest);
   for (Index row = 0; row < from.rows; ++row) {
@@ -82,17 +81,17 @@ void gather_elements(const Matrix from, const Tile to, Real pad) {
     }
     for (; col < whole; col += kLanes) store(line + col, load_apart(source + col * stride, stride));
     if (!rest) continue;
-    store(line + whole, present ? load_apart(source + whole * stride, stride, rest) : splat(pad));
+    store(line + whole, present ? load_apart(source + whole * stride, stride, rest) : Vec{});
   }
 }
 
-// Copies a block into a tile, filling each row up to a whole vector with `pad`.
-inline void gather(const Matrix& from, const Tile to, Real pad = 0) {
+// Copies a block into a tile, filling each row up to a whole vector with zeros.
+inline void gather(const Matrix& from, const Tile to) {
   with_storage(from.dtype, [&](auto element) {
     using T = decltype(element);
-    if (from.col_stride == 1 || from.cols == 1) return gather_rows<T>(from, to, pad);
-    if (from.row_stride == 1 && from.rows > 1) return gather_columns<T>(from, to, pad);
-    gather_elements<T>(from, to, pad);
+    if (from.col_stride == 1 || from.cols == 1) return gather_rows<T>(from, to);
+    if (from.row_stride == 1 && from.rows > 1) return gather_columns<T>(from, to);
+    gather_elements<T>(from, to);
   });
 }
 
@@ -164,17 +163,22 @@ inline void scatter(const Tile from, const Matrix& to) {
   });
 }
 
-// The tile that stands for a block: the block itself if it already is one, else `scratch`.
-TORCHNN_INLINE Tile tile_for(const Matrix& block, Real* scratch) {
-  if (block.dtype == kRealDtype && block.col_stride == 1 && block.cols % kLanes == 0) {
-    return {block.at<Real>(0, 0), block.row_stride};
-  }
-  return {scratch, padded(block.cols)};
+TORCHNN_INLINE bool has_plain_rows(const Matrix& block) {
+  return block.dtype == kRealDtype && block.col_stride == 1;
+}
+TORCHNN_INLINE Tile rows_of(const Matrix& block) {
+  return {block.at<Real>(0, 0), block.row_stride};
 }
 
-TORCHNN_INLINE Tile read(const Matrix& block, Real* scratch, Real pad = 0) {
+// The tile that stands for a block: the block itself if it already is one, else `scratch`.
+TORCHNN_INLINE Tile tile_for(const Matrix& block, Real* scratch) {
+  const bool is_tile = has_plain_rows(block) && block.cols % kLanes == 0;
+  return is_tile ? rows_of(block) : Tile{scratch, padded(block.cols)};
+}
+
+TORCHNN_INLINE Tile read(const Matrix& block, Real* scratch) {
   const Tile tile = tile_for(block, scratch);
-  if (tile.data == scratch) gather(block, tile, pad);
+  if (tile.data == scratch) gather(block, tile);
   return tile;
 }
 
