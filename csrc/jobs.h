@@ -167,6 +167,8 @@ inline Map map_job(std::string_view formula, const Tensor& output,
     }
   }
   axes.resize(std::max<std::size_t>(axes.size(), 2), {1, {}});
+  // A very short axis would leave most lanes empty.
+  if (axes[0].size < 8 && axes[1].size > 8) std::swap(axes[0], axes[1]);
   for (std::size_t i = 0; i <= inputs.size(); ++i) {
     job.operands[i] = Operands{output.dtype}.typed(
         operand(i).matrix({axes[1].size, axes[1].strides[i]}, {axes[0].size, axes[0].strides[i]}));

@@ -3,47 +3,84 @@
 // Below this many elements a second thread costs more than it saves.
 constexpr Index kMapGrain = 16384;
 
-// Operands that are single runs of one dtype need no tiles. Returns how many elements it did.
+// Cuts a map into blocks of its two innermost axes.
+struct MapGrid {
+  const Map& job;
+  Index rows, cols, height, width, down, across, count;
+
+  // With `stretches`, the last block of a row takes what is left over, and so is never narrow.
+  MapGrid(const Map& map, Index widest, Index elements, bool stretches)
+      : job(map),
+        rows(job.operands[0].rows),
+        cols(job.operands[0].cols),
+        height(std::min(rows, elements / padded(std::min(cols, widest)))),
+        width(std::min(cols, widest)),
+        down(ceil_div(rows, height)),
+        across(stretches ? cols / width : ceil_div(cols, width)),
+        count(across * down) {
+    for (const Map::Axis& axis : job.outer_axes) count *= axis.size;
+  }
+
+  Index grain() const { return ceil_div(kMapGrain, height * width); }
+
+  // One block, of each of the first kOperands operands.
+  template <std::size_t kOperands>
+  TORCHNN_INLINE std::array<Matrix, kOperands> blocks(Index number) const {
+    const Index col = number % across * width, row = number / across % down * height;
+    const Index block_cols = number % across == across - 1 ? cols - col : width;
+    std::array<Matrix, kOperands> parts;
+    for (std::size_t i = 0; i < kOperands; ++i) {
+      parts[i] = job.operands[i].block(row, col, std::min(height, rows - row), block_cols);
+    }
+    Index plane = number / across / down;
+    for (const Map::Axis& axis : job.outer_axes) {
+      for (std::size_t i = 0; i < kOperands; ++i) {
+        parts[i] = parts[i].shifted(plane % axis.size * axis.strides[i]);
+      }
+      plane /= axis.size;
+    }
+    return parts;
+  }
+};
+
+// Contiguous rows of one dtype need no tiles. A row's last vector overlaps the one before it.
 template <std::size_t... kInput, class Function>
-Index map_runs(const Map& job, std::index_sequence<kInput...>, const Function& function) {
-  const Matrix& out = job.operands[0];
-  const auto is_run = [&](const Matrix& m) { return m.col_stride == 1 && m.dtype == out.dtype; };
-  if (job.total || out.rows > 1 || !is_run(out) || !(is_run(job.operands[kInput + 1]) && ...))
-    return 0;
-  with_storage(out.dtype, [&](auto element) {
+void map_rows(const Map& job, std::index_sequence<kInput...>, const Function& function) {
+  const MapGrid grid(job, kMapGrain / 2, kMapGrain / 2, true);
+  with_storage(job.operands[0].dtype, [&](auto element) {
     using T = decltype(element);
-    parallel_for(out.cols / kLanes, kMapGrain / kLanes, [&](Index begin, Index end) {
-      T* const operands[] = {out.at<T>(0, 0), job.operands[kInput + 1].template at<T>(0, 0)...};
-      TORCHNN_PRAGMA(GCC unroll 4)
-      for (Index i = begin * kLanes; i < end * kLanes; i += kLanes) {
-        store(operands[0] + i, function(load(operands[kInput + 1] + i)...));
+    parallel_for(grid.count, grid.grain(), [&](Index begin, Index end) {
+      for (Index number = begin; number < end; ++number) {
+        const auto parts = grid.blocks<sizeof...(kInput) + 1>(number);
+        const Index last = parts[0].cols - kLanes;
+        for (Index row = 0; row < parts[0].rows; ++row) {
+          T* const lines[] = {parts[0].template at<T>(row, 0),
+                              parts[kInput + 1].template at<T>(row, 0)...};
+          TORCHNN_PRAGMA(GCC unroll 4)
+          for (Index col = 0; col < last; col += kLanes) {
+            store(lines[0] + col, function(load(lines[kInput + 1] + col)...));
+          }
+          store(lines[0] + last, function(load(lines[kInput + 1] + last)...));
+        }
       }
     });
   });
-  return out.cols & -kLanes;
 }
 
 template <std::size_t... kInput, class Function>
-void map_with(const Map& job, std::index_sequence<kInput...> numbers, const Function& function) {
-  const Index done = map_runs(job, numbers, function);
-  if (done == job.operands[0].cols) return;
-  const Index rows = job.operands[0].rows, cols = job.operands[0].cols - done;
+void map_tiles(const Map& job, std::index_sequence<kInput...>, const Function& function) {
   // An operand that runs down the columns is read in squares, so that its cache lines are used up.
   const auto runs_down = [](const Matrix& m) {
-    return m.row_stride && m.row_stride < m.col_stride;
+    return m.rows > 1 && m.row_stride && m.row_stride < m.col_stride;
   };
-  const bool crosswise = (runs_down(job.operands[kInput + 1]) || ...) && rows > 1;
-  // Whole vectors need no copy, so a long row's ragged end is a tile by itself.
-  const Index tile_cols =
-      std::min(cols > kTileSize / 8 ? cols & -kLanes : cols, crosswise ? 64 : kTileSize / 2);
-  const Index tile_rows = std::min(rows, kTileSize / 2 / padded(tile_cols));
-  const Index across = ceil_div(cols, tile_cols), down = ceil_div(rows, tile_rows);
-  Index tiles = across * down;
-  for (const Map::Axis& axis : job.outer_axes) tiles *= axis.size;
+  constexpr Index kElements = kTileSize / 2;
+  const Index square = std::max<Index>(64, kElements / job.operands[0].rows & -64);
+  const bool is_crosswise = (runs_down(job.operands[kInput + 1]) || ...);
+  const MapGrid grid(job, is_crosswise ? square : kElements, kElements, false);
   // One sum a tile, added in order: the total does not depend on the number of threads.
-  std::vector<double> sums(job.total ? tiles : 0);
+  std::vector<double> sums(job.total ? grid.count : 0);
 
-  parallel_for(tiles, ceil_div(kMapGrain, tile_rows * tile_cols), [&](Index begin, Index end) {
+  parallel_for(grid.count, grid.grain(), [&](Index begin, Index end) {
     Scratch scratch[sizeof...(kInput) + 1];
     // One number repeated, as the gradient of a mean is, needs its tile filled only once.
     const auto is_constant = [&](int i) {
@@ -51,25 +88,14 @@ void map_with(const Map& job, std::index_sequence<kInput...> numbers, const Func
              !job.operands[i].col_stride;
     };
     for (const int i : {int(kInput + 1)...}) {
-      if (is_constant(i)) gather(job.operands[i].block(0, 0, 1, tile_cols), {scratch[i].data, 0});
+      if (is_constant(i)) gather(job.operands[i].block(0, 0, 1, grid.width), {scratch[i], 0});
     }
-    for (Index tile = begin; tile < end; ++tile) {
-      const Index col = tile % across * tile_cols, row = tile / across % down * tile_rows;
-      const Index height = std::min(tile_rows, rows - row), width = std::min(tile_cols, cols - col);
-      std::array<Index, Map::kMaxOperands> offsets{};
-      Index plane = tile / across / down;
-      for (const Map::Axis& axis : job.outer_axes) {
-        for (int i = 0; i < Map::kMaxOperands; ++i)
-          offsets[i] += plane % axis.size * axis.strides[i];
-        plane /= axis.size;
-      }
-      const auto block = [&](int i) {
-        return job.operands[i].shifted(offsets[i]).block(row, done + col, height, width);
-      };
-
+    for (Index number = begin; number < end; ++number) {
+      const auto parts = grid.blocks<sizeof...(kInput) + 1>(number);
+      const Index height = parts[0].rows, width = parts[0].cols;
       const Tile inputs[] = {is_constant(kInput + 1)
-                                 ? Tile{scratch[kInput + 1].data, 0}
-                                 : read(block(kInput + 1), scratch[kInput + 1].data)...};
+                                 ? Tile{scratch[kInput + 1], 0}
+                                 : read(parts[kInput + 1], scratch[kInput + 1])...};
       if (job.total) {
         // Padding is zero, and so is every summed formula there.
         Vec sum{}, other{};
@@ -80,16 +106,16 @@ void map_with(const Map& job, std::index_sequence<kInput...> numbers, const Func
             other = sum, sum = next;  // two chains of additions take turns
           }
         }
-        sums[tile] = sum_lanes(sum + other)[0];
+        sums[number] = sum_lanes(sum + other)[0];
         continue;
       }
-      const Tile out = tile_for(block(0), scratch[0].data);
+      const Tile out = tile_for(parts[0], scratch[0]);
       for (Index r = 0; r < height; ++r) {
         for (Index c = 0; c < width; c += kLanes) {
           store(out.at(r, c), function(load(inputs[kInput].at(r, c))...));
         }
       }
-      write(out, block(0));
+      write(out, parts[0]);
     }
   });
 
@@ -97,6 +123,17 @@ void map_with(const Map& job, std::index_sequence<kInput...> numbers, const Func
   double total = 0;
   for (const double sum : sums) total += sum;
   write_scalar(total * job.scale, job.total);
+}
+
+template <std::size_t... kInput, class Function>
+void map_with(const Map& job, std::index_sequence<kInput...> numbers, const Function& function) {
+  const Matrix& out = job.operands[0];
+  const auto is_plain = [&](const Matrix& m) { return m.col_stride == 1 && m.dtype == out.dtype; };
+  if (!job.total && out.cols >= kLanes && is_plain(out) &&
+      (is_plain(job.operands[kInput + 1]) && ...)) {
+    return map_rows(job, numbers, function);
+  }
+  map_tiles(job, numbers, function);
 }
 
 inline void map(const Map& job) {
