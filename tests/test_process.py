@@ -1,5 +1,6 @@
 """torchnn as part of a process: import, settings, forks, memory and interrupts."""
 
+import ast
 import os
 import shutil
 import sys
@@ -24,6 +25,18 @@ def test_import_leaves_the_heavy_modules_alone():
         assert not heavy & set(sys.modules), heavy & set(sys.modules)
         """
     )
+
+
+def test_imports_run_one_way():
+    layers = ["__init__", "convert", "sequential", "modules", "functional", "sharding", "checks"]
+    layers += ["ops", "backends", "options", "dtypes", "extension", "internals", "_C"]
+    for path in (ROOT / "torchnn").rglob("*.py"):
+        own = path.relative_to(ROOT / "torchnn").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                for package, *rest in ((prefix + name.name).split(".") for name in node.names):
+                    assert package != "torchnn" or rest[0] in layers[layers.index(own) :], path
 
 
 def test_build_info():

@@ -1,5 +1,5 @@
 // Kernels compute on tiles: rows of whole vectors of Real, small enough to stay in cache. Moving a
-// block of a tensor to or from a tile is the only code that knows of dtypes, strides and tails.
+// block of a tensor to or from a tile takes care of its dtype and strides.
 
 struct Tile {
   Real* data;
