@@ -12,6 +12,7 @@ from every_op import OPS, Op, scalar, with_grads
 from torch import func
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import gradcheck, gradgradcheck
+from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -326,4 +327,53 @@ def test_a_subclass_has_its_own_backward(plain_device):
 
     x = torch.randn(5, device=plain_device, requires_grad=True)
     for apply, slope in (StraightThrough.apply, 1.0), (torchnn.functional.step, 0.0):
-        assert torch.autograd.grad(apply(x).sum(), x)[0].tolist() == [slope] * 5
+        for function in apply, func.vmap(apply):
+            assert torch.autograd.grad(function(x).sum(), x)[0].tolist() == [slope] * 5
+
+
+def test_vmap_obeys_a_subclass_that_saves_tensors(plain_device):
+    class Doubled(torchnn.ops.DenseFunction):
+        @staticmethod
+        def backward(ctx, grad):
+            return tuple(2 * g for g in torchnn.ops.DenseFunction.backward(ctx, grad))
+
+    args = [torch.randn(*s, device=plain_device, requires_grad=True) for s in [(4, 3), (2, 3), [2]]]
+    got = with_grads(func.vmap(Doubled.apply, (0, None, None)), args)
+    output, grads = with_grads(torch.nn.functional.linear, args)
+    torch.testing.assert_close(got, (output, [2 * grad for grad in grads]))
+
+
+def test_a_subclass_has_all_of_ctx_without_gradients():
+    class Marking(torchnn.ops.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_forward(x)
+            ctx.mark_non_differentiable(y := x + 1)
+            return y
+
+    with torch.no_grad():
+        assert Marking.apply(torch.zeros(())) == 1
+
+
+def test_no_upstream_gradient_gives_none(op):
+    class Dropping(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: None)
+
+    output = Dropping.apply(op.ours(*op.args)).sum()
+    assert set(torch.autograd.grad(output, op.leaves, allow_unused=True)) == {None}
+
+
+def test_saved_tensor_hooks_may_change_strides(op):
+    hooks = (lambda t: torch.stack([t.detach()] * 2, -1)), (lambda t: t[..., 0])
+    with torch.autograd.graph.saved_tensors_hooks(*hooks):
+        op.agree(lambda function: with_grads(function, op.args))
+
+
+def test_expanded_weights(plain_device):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.ReLU(), torch.nn.Linear(4, 2))
+    x, results = torch.randn(5, 3, device=plain_device), []
+    for each in model.to(plain_device), torchnn.convert(copy.deepcopy(model)):
+        scalar(call_for_per_sample_grads(each)(x)).backward()
+        results.append([parameter.grad_sample for parameter in each.parameters()])
+    torch.testing.assert_close(*results)

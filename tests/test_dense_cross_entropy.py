@@ -263,3 +263,20 @@ def test_small_heads_take_the_unfused_route(small_heads_unfused, ignored, reduct
     assert (
         torch.autograd.grad(ours(dirty, linear_weight, labels), linear_weight)[0].isfinite().all()
     )
+
+
+def test_a_nan_in_the_weight_spares_ignored_rows(small_heads_unfused):
+    x, linear_weight, labels, _ = operands()
+    labels[1], linear_weight.data[0, 0] = -100, NAN
+    assert not torch.autograd.grad(ours(x, linear_weight, labels), x)[0][1].any()
+
+
+def test_a_layer_with_its_own_call_is_called():
+    class Doubled(nn.Linear):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    x, _, labels, _ = operands()
+    head = torchnn.DenseCrossEntropy(9, 70)
+    head.linear = Doubled(9, 70)
+    torch.testing.assert_close(head(x, labels), judge.cross_entropy(head.linear(x), labels))

@@ -58,7 +58,7 @@ def is_ordinary(tensor: Any) -> bool:
 def has_own_linear(tensor: Any) -> bool:
     """Whether PyTorch's `linear` may know something of this tensor that its formula does not."""
     is_subclass = isinstance(tensor, Tensor) and type(tensor) not in PLAIN_TENSORS
-    return is_irregular(tensor) or (is_subclass and has_torch_function_unary(tensor))
+    return (is_subclass and has_torch_function_unary(tensor)) or is_irregular(tensor)
 
 
 def real(name: str, tensor: Tensor) -> None:

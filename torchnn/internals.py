@@ -117,6 +117,7 @@ def is_customized(module: torch.nn.Module) -> bool:
             or state["_backward_pre_hooks"]
             or "_compiled_call_impl" in state
             or "forward" in state
+            or type(module).__call__ is not torch.nn.Module.__call__
         )
     except KeyError:
         return True

@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from torchnn import checks, ops
+from torchnn.backends import PLAIN_TENSORS
 from torchnn.internals import has_global_hooks, is_customized, weight_and_bias
 from torchnn.modules import Dense, ReLU, Sigmoid
 from torchnn.ops.function import run
@@ -53,7 +54,9 @@ class Sequential(nn.Sequential):
             elif role == "dense":
                 weight, bias = weight_and_bias(child)
                 # By itself, a frozen layer that gradients pass through need not keep its input.
-                if weight.requires_grad or not checks.is_tracked(input, bias, *parameters):
+                if type(weight) in PLAIN_TENSORS and (
+                    weight.requires_grad or not checks.is_tracked(input, bias, *parameters)
+                ):
                     children.append(child)
                     parameters += weight, bias
                     activations.append("none")

@@ -43,7 +43,8 @@ struct MapGrid {
   }
 };
 
-// Contiguous rows of one dtype need no tiles. A row's last vector overlaps the one before it.
+// Contiguous rows of one dtype need no tiles. A row's last vector overlaps the one before it,
+// which is harmless because the output is never an input.
 template <std::size_t... kInput, class Function>
 void map_rows(const Map& job, std::index_sequence<kInput...>, const Function& function) {
   const MapGrid grid(job, kMapGrain / 2, kMapGrain / 2, true);

@@ -186,10 +186,10 @@ class Cpu(Eager):
         ignored = target.ndim == 1 and _C.check_labels(target, classes, options.ignore_index)
         if not ignored:
             return True
-        # Leaving rows out saves products but costs copies. A NaN in one must not be multiplied.
+        # Leaving rows out saves products but costs copies. Their zeros must not meet a NaN.
         saved = ignored * linear_weight.numel()
         is_little = saved < 4 * SMALL_PRODUCT + 64 * x.numel() or 8 * ignored <= x.shape[0]
-        return is_little and isfinite(x.detach().sum())
+        return is_little and all(isfinite(factor.detach().sum()) for factor in (x, linear_weight))
 
     def logits_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return COMPUTE_DTYPE[dtype] if self.limits[dtype] == ANY_PRODUCT else dtype

@@ -19,6 +19,7 @@ class CategoricalCrossEntropyFunction(Function):
     def forward(
         ctx: Any, p: Tensor, target: Tensor, reduction: str = "mean", eps: float = 1e-7
     ) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(p, target)
         ctx.reduction, ctx.eps = reduction, eps
         return choose(p, target).categorical_cross_entropy(p, target, reduction, eps)

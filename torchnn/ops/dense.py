@@ -25,6 +25,7 @@ class DenseFunction(Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        ctx.set_materialize_grads(False)
         if needs := ctx.needs_input_grad:
             # Each is needed only for the other's gradient.
             ctx.save_for_backward(x if needs[1] else None, weight if needs[0] else None)

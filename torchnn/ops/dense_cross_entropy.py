@@ -62,6 +62,7 @@ class DenseCrossEntropyFunction(Function):
         predicts: bool = False,
         shard: Any = None,
     ) -> Any:
+        ctx.set_materialize_grads(False)
         head = Head(x, linear_weight, linear_bias, target, weight)
         ctx.choose = choose if shard is None else shard.choose
         backend = ctx.choose(*head)

@@ -1,10 +1,12 @@
 """The base of every op: what makes `forward`, `backward` and `jvp` work with all of PyTorch."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch.autograd.function import FunctionCtx
 from torch.compiler import is_dynamo_compiling
 
 from torchnn.backends import is_recording_for_export
@@ -18,24 +20,31 @@ from torchnn.internals import (
 from torchnn.ops.transforms import Tape, transformable
 
 
-class NoContext:
+class NoContext(FunctionCtx):
     """The `ctx` of a call that has no backward pass."""
 
     needs_input_grad = ()
 
-    def save_for_backward(self, *tensors: Tensor | None) -> None:
-        pass
 
-    def mark_dirty(self, *tensors: Tensor) -> None:
-        pass
+def _unless_undefined(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """No upstream gradient gives none. Zeros would turn an infinite input into NaN."""
+
+    @wraps(backward)
+    def guarded(ctx: Any, grad: Tensor | None, *others: Tensor | None) -> Any:
+        if grad is None and all(other is None for other in others):
+            return (None,) * len(ctx.needs_input_grad)
+        return backward(ctx, grad, *others)
+
+    return guarded
 
 
 class Function(torch.autograd.Function):
     """A `torch.autograd.Function` in the classic style that also serves `torch.func` and export.
 
-    A subclass writes `forward(ctx, ...)`, `backward` and `jvp`. Three things differ from the base:
+    A subclass writes `forward(ctx, ...)`, `backward` and `jvp`. Four things differ from the base:
 
     - `ctx.needs_input_grad` is empty when no backward pass can follow.
+    - After `ctx.set_materialize_grads(False)`, `backward` is skipped if it would get only None.
     - `jvp` finds what `forward` saved in `ctx.saved_tensors`.
     - Under a transform, a saved tensor that is neither an input nor an output comes back as None.
     """
@@ -45,6 +54,8 @@ class Function(torch.autograd.Function):
 
     def __init_subclass__(cls) -> None:
         cls._record = bare_apply(cls)
+        if "backward" in vars(cls):
+            cls.backward = staticmethod(_unless_undefined(cls.backward))  # type: ignore[method-assign]
         # Dynamo refuses a Function with a `jvp`, and only the transformable form has use for it.
         if "jvp" in vars(cls):
             cls.forward_rule = staticmethod(cls.jvp)

@@ -15,6 +15,7 @@ class ReLUFunction(Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, inplace: bool = False) -> Tensor:
+        ctx.set_materialize_grads(False)
         if inplace:
             y = x.clamp_min_(0)
             ctx.mark_dirty(y)

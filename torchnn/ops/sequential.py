@@ -18,6 +18,7 @@ class SequentialFunction(Function):
 
     @staticmethod
     def forward(ctx: Any, activations: tuple[str, ...], x: Tensor, *parameters: Any) -> Tensor:
+        ctx.set_materialize_grads(False)
         backend = choose(x, *parameters)
         needs = ctx.needs_input_grad
         if True not in needs:

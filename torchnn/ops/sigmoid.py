@@ -14,6 +14,7 @@ class SigmoidFunction(Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
         y = choose(x).sigmoid(x)
         ctx.save_for_backward(y)
         return y

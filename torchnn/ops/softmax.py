@@ -14,6 +14,7 @@ class SoftmaxFunction(Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int = -1) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.dim = dim = dim + x.ndim if dim < 0 else dim
         y = choose(x).softmax(x, dim)
         ctx.save_for_backward(y)

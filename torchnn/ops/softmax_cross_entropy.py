@@ -25,6 +25,7 @@ class SoftmaxCrossEntropyFunction(Function):
         options: LossOptions = DEFAULT_OPTIONS,
         shard: Any = None,
     ) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.choose = choose if shard is None else shard.choose
         backend = ctx.choose(logits, target, weight)
         loss, statistics = backend.loss(
@@ -40,7 +41,10 @@ class SoftmaxCrossEntropyFunction(Function):
         needs = ctx.needs_input_grad
         grad_logits = grad_target = grad_weight = None
         if needs[0]:
-            backend = reference if statistics is None else ctx.choose(logits, grad, target, weight)
+            backend = reference
+            if statistics is not None:
+                backend = ctx.choose(logits, grad, target, weight)
+                statistics = statistics.contiguous()  # saved-tensor hooks need not keep strides
             grad_logits = backend.loss_backward(
                 grad, logits, target, weight, ctx.options, statistics
             )

@@ -16,6 +16,7 @@ class SquaredErrorFunction(Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, target)
         ctx.reduction = reduction
         return choose(x, target).squared_error(x, target, reduction)

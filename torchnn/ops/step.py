@@ -15,6 +15,7 @@ class StepFunction(Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
         return choose(x).step(x)
 
     @staticmethod

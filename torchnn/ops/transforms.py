@@ -25,6 +25,9 @@ class Tape:
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         self.saved = tensors
 
+    def set_materialize_grads(self, value: bool) -> None:
+        """Under a transform they always are, as `jvp` needs every tangent."""
+
 
 class Replay:
     """The `ctx` that an op's `backward` and `jvp` see."""
@@ -77,5 +80,9 @@ def transformable(op: Any) -> Any:
                 primals = [t if t is None else unpack_dual(t).primal for t in ctx.saved_tensors]
                 return op.forward_rule(Replay(ctx, primals), *tangents)
 
+    # Autograd's derivative of `forward` is ours too, but need not be that of a user's `backward`.
+    if not op.backward.__module__.startswith(f"{__package__}."):
+        del Transformable.vmap
+        Transformable.generate_vmap_rule = True
     Transformable.__name__ = op.__name__
     return Transformable
