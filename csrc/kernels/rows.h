@@ -293,7 +293,7 @@ struct Walk {
     along = classes < kFewClasses ? positions < kLanes / 2
                                   : positions <= kLanes / 2 || matrix.row_stride != 1;
     block_size = along ? std::clamp<Index>(kTileSize / padded(classes), 1, kBlock)
-                       : std::clamp(kTileSize / 2 / classes & -kNarrowBlock, kNarrowBlock, kBlock);
+                       : std::clamp(kTileSize / classes & -kNarrowBlock, kNarrowBlock, kBlock);
     blocks_per_group = ceil_div(positions, block_size);
   }
 
