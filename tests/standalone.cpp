@@ -100,9 +100,9 @@ void check_rows(Dtype dtype, Index rows, Index classes, bool by_columns) {
     return losses(r, 0) * (mass[r] * std::exp(z(r, c)) / total[r] - q(r, c)) * slope;
   });
 
-  job.logits = p.stack(), job.eps = 1e-7;  // `p` still holds the softmax
-  const auto log_p = [&](Index r, Index c) { return std::log(std::max<double>(p(r, c), 1e-7)); };
-  const auto cost = sums([&](Index r, Index c) { return -q(r, c) * log_p(r, c); });
+  job.logits = p.stack(), job.label_smoothing = 0, job.eps = 1e-30;  // `p` still holds the softmax
+  const auto gain = [&](Index r, Index c) { return c == label(r) ? weight(0, c) : 0; };
+  const auto cost = sums([&](Index r, Index c) { return -gain(r, c) * std::log(p(r, c)); });
   kernels.categorical_forward(job);
   losses.expect("categorical", [&](Index r, Index) { return cost[r]; });
 

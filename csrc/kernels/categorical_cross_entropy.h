@@ -1,4 +1,4 @@
-// The cross-entropy of probabilities p, for the weights q of class_loss.h:
+// The cross-entropy of probabilities p, for the weights q of class_loss.h without smoothing:
 //
 //   loss     = -sum of q ln(clip(p, eps, 1 - eps))
 //   dloss/dp = -q / p inside the clip, and 0 outside it
@@ -68,7 +68,7 @@ class CategoricalLoss : public ClassLoss {
 
   // Both keep NaN.
   TORCHNN_INLINE Vec clip(Vec p) const { return p > high_ ? splat(high_) : max(splat(low_), p); }
-  TORCHNN_INLINE Vec slope(Vec p) const { return (p < low_) | (p > high_) ? Vec{} : 1 / p; }
+  TORCHNN_INLINE Vec slope(Vec p) const { return ((p < low_) | (p > high_)) ? Vec{} : 1 / p; }
 
   const Real low_ = Real(job_.eps), high_ = Real(1 - job_.eps);
 };
