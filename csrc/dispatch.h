@@ -44,17 +44,4 @@ inline const Kernels& kernels_for(Dtype dtype) {
   return dtype == Dtype::float64 ? *active_target->in_double : *active_target->in_float;
 }
 
-// What decides whether torch's libraries or our kernel multiply large matrices faster.
-struct Processor {
-  bool is_amd = false, has_bfloat16 = false;
-};
-
-inline Processor this_processor() {
-#ifdef __x86_64__
-  return {bool(__builtin_cpu_is("amd")), bool(__builtin_cpu_supports("avx512bf16"))};
-#else
-  return {};
-#endif
-}
-
 }  // namespace torchnn

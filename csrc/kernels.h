@@ -20,6 +20,7 @@
 #include "matrix.h"
 #include "parallel.h"
 #include "platform.h"
+#include "processor.h"
 
 namespace torchnn {
 

@@ -21,8 +21,11 @@ TORCHNN_INLINE void store(Real* to, Vec v) { *reinterpret_cast<UnalignedVec*>(to
 
 // The larger of the two, or `b` if either is NaN.
 TORCHNN_INLINE Vec max(Vec a, Vec b) {
-#if defined(__x86_64__) && TORCHNN_VECTOR_BYTES == 32
   // GCC compiles the portable form to a compare and a blend when `a` is a constant.
+#if defined(__x86_64__) && TORCHNN_VECTOR_BYTES == 64
+  return kIsDouble ? Vec(_mm512_maskz_max_pd(0xff, __m512d(a), __m512d(b)))
+                   : Vec(_mm512_maskz_max_ps(0xffff, __m512(a), __m512(b)));
+#elif defined(__x86_64__) && TORCHNN_VECTOR_BYTES == 32
   return kIsDouble ? Vec(_mm256_max_pd(__m256d(a), __m256d(b)))
                    : Vec(_mm256_max_ps(__m256(a), __m256(b)));
 #else
@@ -86,10 +89,12 @@ struct Partner {
   static constexpr int lane(int i) { return i ^ kDistance; }
 };
 
-template <int kDistance = kLanes / 2>
+// With `kApart`, there is one sum for each set of lanes that far apart.
+template <int kApart = 1, int kDistance = kLanes / 2>
 TORCHNN_INLINE Vec sum_lanes(Vec v) {
-  v += shuffle<Partner<kDistance>>(v, v, Lanes{});
-  if constexpr (kDistance > 1) v = sum_lanes<kDistance / 2>(v);
+  if constexpr (kDistance >= kApart) {
+    v = sum_lanes<kApart, kDistance / 2>(v + shuffle<Partner<kDistance>>(v, v, Lanes{}));
+  }
   return v;
 }
 

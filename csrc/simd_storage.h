@@ -103,7 +103,7 @@ TORCHNN_INLINE void store(Bfloat16* to, Vec v) {
 
 // ---- Fewer than kLanes elements.
 
-// Fixed-size moves: a call to memcpy, or a masked store on AMD, costs several times as much.
+// Fixed-size moves: a call to memcpy, or AVX2's masked store on AMD, costs several times as much.
 template <Index kPiece = kLanes / 2, class T>
 TORCHNN_INLINE void copy_few(T* to, const T* from, Index count) {
   const Index done = count & -(2 * kPiece);
@@ -126,7 +126,13 @@ template <class T>
 TORCHNN_INLINE void store_few(T* to, Vec v, Index count) {
   T lanes[kLanes];
   store(lanes, v);
+#if defined(__x86_64__) && TORCHNN_VECTOR_BYTES == 64
+  if constexpr (sizeof(T) == 2)
+    return _mm256_mask_storeu_epi16(to, (1 << count) - 1, load_raw(lanes));
+  _mm512_mask_storeu_ps(to, (1 << (count << kIsDouble)) - 1, __m512(v));
+#else
   copy_few(to, lanes, count);
+#endif
 }
 
 // ---- Elements that lie `stride` apart.

@@ -141,6 +141,7 @@ int main() {
         check_product(dtype, 2, 70, 270, layout);
         check_product(dtype, 53, 5, 83, layout);
         check_product(dtype, 13, 270, 19, layout);
+        check_product(dtype, 270, 71, 2, layout);
       }
     }
     std::printf("checked %s\n", target->name);

@@ -3,7 +3,7 @@ from itertools import product
 import pytest
 import torch
 import torch.nn.functional as T
-from judge import FLOATS, LAYOUTS, check, leaf, restrided
+from judge import FLOATS, LAYOUTS, NAN, check, leaf, restrided
 
 from torchnn import backends
 from torchnn.backends.cpu import ANY_PRODUCT, SMALL_PRODUCT, product_limits
@@ -12,6 +12,8 @@ from torchnn.functional import dense
 # Rows, inputs, outputs: dot products, ragged panels, several blocks each way, both ways to split.
 SHAPES = [(1, 64, 10), (3, 77, 300), (8, 2100, 21), (9, 5, 3), (300, 2, 64), (53, 600, 70)]
 SHAPES += [(2200, 9, 17), (50, 40, 1100)]
+# One output, few inputs, dot products of several runs, and odd depths of several blocks.
+SHAPES += [(150, 67, 1), (70, 5, 300), (13, 8301, 6), (1, 94, 333), (21, 1031, 531)]
 
 
 def operands(rows, inputs, outputs, **kind):
@@ -30,6 +32,19 @@ def test_shapes(device, shape, dtype):
 def test_our_kernel_rounds_half_precision_once(instruction_set, monkeypatch, dtype):
     monkeypatch.setitem(backends.cpu.limits, dtype, ANY_PRODUCT)
     check(dense, T.linear, *operands(600, 700, 40, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("shape", [(2, 67, 75), (75, 67, 2), (40, 67, 75)], ids=str)
+def test_ragged_rows_take_in_nothing_beside_them(device, shape, dtype):
+    def among_nans(tensor):
+        return T.pad(tensor.detach(), (3, 2), value=NAN)[..., 3:-2].requires_grad_()
+
+    x, weight, bias = map(among_nans, operands(*shape, dtype=dtype, device=device))
+    check(dense, T.linear, x, weight, bias, roundings=2)
+    with torch.no_grad():  # a last vector that overlaps its neighbour must not count this twice
+        x[0, -5], weight[0, -6] = torch.inf, torch.inf
+        assert dense(x, weight)[1:, 0].isinf().all() and dense(x, weight)[0, 1:].isinf().all()
 
 
 @pytest.mark.parametrize("batch", [(), (2, 3), (2, 1, 4)], ids=str)
@@ -68,9 +83,12 @@ def test_saves_only_what_the_gradients_need():
     torch.testing.assert_close(x.grad, 2 * weight.sum(0).expand(4, 3))
 
 
-def test_bits_do_not_depend_on_threads(instruction_set, monkeypatch):
-    monkeypatch.setitem(backends.cpu.limits, torch.float32, ANY_PRODUCT)
-    args, upstream, results = operands(300, 520, 290), torch.randn(300, 290), []
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(300, 520, 290), (3, 1100, 700), (900, 700, 3)], ids=str)
+def test_bits_do_not_depend_on_threads(instruction_set, monkeypatch, shape, dtype):
+    monkeypatch.setitem(backends.cpu.limits, dtype, ANY_PRODUCT)
+    args, results = operands(*shape, dtype=dtype), []
+    upstream = torch.randn(shape[0], shape[2], dtype=dtype)
     for threads in 1, 2, 3:
         torch.set_num_threads(threads)
         output = dense(*args)
@@ -82,7 +100,7 @@ def test_bits_do_not_depend_on_threads(instruction_set, monkeypatch):
     ("processor", "ours"),
     [
         (("avx2", True, False), FLOATS),
-        (("avx512", True, True), [torch.float32, torch.float64, torch.float16]),
+        (("avx512", True, True), FLOATS),
         (("avx2", False, False), [torch.bfloat16, torch.float16]),
         (("avx512", False, True), []),
         (("default", False, False), []),

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torchnn
 from torchnn import backends
+from torchnn.backends.cpu import ANY_PRODUCT
 from torchnn.backends.eager import Eager
 from torchnn.backends.reference import Head
 from torchnn.functional import dense_cross_entropy
@@ -58,7 +59,10 @@ def test_targets_and_options(loss_device, chunks_of, dtype, reduction, rows):
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_large_enough_for_blocks_and_threads(device, chunks_of, dtype):
     chunks_of(70)
-    check_head(*operands((150,), 270, 1100, dtype=dtype, device=device))
+    args = operands((150,), 270, 1100, dtype=dtype, device=device)
+    check_head(*args)
+    args[2][1::3] = -100  # enough to be worth leaving out
+    check_head(*args)
 
 
 @pytest.mark.parametrize("batch", [(), (1,), (0,), (3, 4), (2, 0), (2, 3, 2)], ids=str)
@@ -130,19 +134,19 @@ def products(monkeypatch):
 
 
 def test_work_is_only_what_was_asked_for(products):
-    x, linear_weight, labels, _ = operands((20,))
+    x, linear_weight, labels, _ = operands((200,), 90, 2000)
 
     def count(*args, **options):
         products.clear()
         loss = ours(*args, **options)
         if loss.requires_grad:
             loss.sum().backward()
-        return sum(products) / (20 * 9 * 70)
+        return sum(products) / (200 * 90 * 2000)
 
     assert count(x, linear_weight, labels) == 3
     assert count(x, linear_weight, labels, reduction="none") == 4
     assert count(x, linear_weight.detach(), labels) == 2
-    assert count(x, linear_weight, labels.masked_fill(torch.arange(20) < 10, -100)) == 1.5
+    assert count(x, linear_weight, labels.masked_fill(torch.arange(200) < 100, -100)) == 1.5
     with torch.no_grad():
         assert count(x, linear_weight, labels) == 1
 
@@ -240,7 +244,8 @@ def test_no_weight_gradient_is_held_for_few_rows_or_under_checkpointing():
     assert checkpoint(ours, *operands((40,), 64), use_reentrant=False).grad_fn.early_grads is None
 
 
-def test_second_derivatives_do_not_round_the_logits():
+def test_second_derivatives_do_not_round_the_logits(monkeypatch):
+    monkeypatch.setitem(backends.cpu.limits, torch.bfloat16, ANY_PRODUCT)  # as our kernel does not
     x, linear_weight, labels, _ = operands((64,), 32, dtype=torch.bfloat16)
     loss = ours(8 * x, linear_weight, labels)
     grads = [

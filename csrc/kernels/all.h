@@ -13,6 +13,10 @@
 #include "class_loss.h"
 #include "softmax_cross_entropy.h"
 #include "categorical_cross_entropy.h"
+#include "pairs.h"
+#include "panel.h"
+#include "blocking.h"
+#include "dots.h"
 #include "product.h"
 #include "dense.h"
 // clang-format on

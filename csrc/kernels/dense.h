@@ -39,9 +39,11 @@ inline void dense_backward(const Network& job) {
   for (std::size_t i = job.layers.size(); i-- > first;) {
     const Layer& layer = job.layers[i];
     const Matrix& x = i > 0 ? job.layers[i - 1].output : job.input;
-    if (layer.grad_weight) {
-      multiply({layer.grad_weight, g.transposed(), x, {}, Activation::none, {}, layer.grad_bias});
-    } else if (layer.grad_bias) {
+    Product weight_job{layer.grad_weight, g.transposed(), x};
+    // The bias's gradient comes with the weight's, unless that is better computed transposed.
+    if (layer.grad_weight && !is_thin(weight_job)) weight_job.left_row_sums = layer.grad_bias;
+    if (layer.grad_weight) multiply(weight_job);
+    if (layer.grad_bias && !weight_job.left_row_sums) {
       Real one = 1;
       multiply({layer.grad_bias, matrix_of(&one, 1, 1).repeated(g.rows).transposed(), g});
     }

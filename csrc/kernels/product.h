@@ -4,174 +4,10 @@
 // `left` then meet each panel in turn, their sums held in registers. Every element is summed in an
 // order that depends on the shapes alone, so results do not depend on the number of threads.
 
-// The sums in registers: 12 of 16, or 24 of 32 where the target has as many.
-constexpr Index kPanelRows = 6;
-#if TORCHNN_VECTOR_BYTES == 64 || defined(__aarch64__)
-constexpr Index kPanelVectors = 4;
-#else
-constexpr Index kPanelVectors = 2;
-#endif
-constexpr Index kPanelCols = kPanelVectors * kLanes;
-constexpr Index kRowVectors = 8;  // for a single row
-
-constexpr Index kBlockDepth = 256;
-constexpr Index kBlockCols = 1024 / sizeof(Real);  // a packed block is 256 KB
-constexpr Index kBlockRows = 1056;                 // over which packing is amortised
-constexpr Index kStripRows = 48;                   // of `left` that are copied at a time
-// A shallow product is bound by its stores, which go faster in long runs: its blocks are wider.
-constexpr Index kWidening = 4;
-// Read in place, elements of `left` that are farther apart than this would evict each other.
-constexpr Index kNearStride = 512 / sizeof(Real);
-// Up to this many rows, packing `right` would take longer than multiplying by it.
-constexpr Index kFewRows = 8;
-// Below this many multiply-adds a second thread costs more than it saves.
-constexpr Index kProductGrain = 1 << 18;
-
-struct alignas(64) Workspace {
-  Real panels[kBlockDepth * kBlockCols];
-  Real strip[kStripRows * kBlockDepth];
-  Real operand[kStripRows * kBlockCols * kWidening];
-  Real row_sums[kBlockRows + kLanes];
-  Real sums[kBlockRows * kBlockCols];
-
-  // Pages that small products never touch take no memory.
-  static Workspace& of_this_thread() {
-    static thread_local std::unique_ptr<Workspace> workspace(new Workspace);
-    return *workspace;
-  }
-};
-
-// The size of the equal parts, none above `most`, in whole `unit`s, that cover `total`.
-constexpr Index even_part(Index total, Index most, Index unit) {
-  return total <= most ? most : round_up(ceil_div(total, ceil_div(total, most)), unit);
-}
-
-// What becomes of a panel's sums: out = gate > 0 ? max(sums + addend, 0) : 0, each part optional.
-struct Epilogue {
-  Tile out, addend, gate;
-  bool rectifies;
-};
-
-// The factors of a panel's sums.
-struct Factors {
-  const Real* left;
-  Index row_stride, depth_stride;
-  Tile panel;
-  Index depth;
-};
-
-// Computes kRows rows by kVectors vectors, at (top, col) of the epilogue's tiles.
-template <Index kRows, Index kVectors>
-void multiply_panel(const Factors& factors, const Epilogue& epilogue, Index top, Index col) {
-  // What the epilogue reads arrives while the sums are computed.
-  const Tile& awaited = epilogue.addend.pitch ? epilogue.addend : epilogue.out;
-  for (Index row = 0; row < kRows; ++row)
-    __builtin_prefetch(awaited.at(top + row, col + kVectors * kLanes - 1));
-
-  Vec sum[kRows][kVectors] = {};
-  const Real *left = factors.left, *right = factors.panel.data;
-  const Index row_stride = factors.row_stride;
-  TORCHNN_PRAGMA(GCC unroll 4)
-  for (Index k = factors.depth; k > 0; --k) {
-    Vec column[kVectors];
-    TORCHNN_UNROLL
-    for (Index v = 0; v < kVectors; ++v) column[v] = load(right + v * kLanes);
-    TORCHNN_UNROLL
-    for (Index row = 0; row < kRows; ++row) {
-      const Vec x = splat(unaligned(left + row * row_stride));
-      TORCHNN_UNROLL
-      for (Index v = 0; v < kVectors; ++v) sum[row][v] += x * column[v];
-    }
-    left += factors.depth_stride, right += factors.panel.pitch;
-  }
-
-  const auto each = [&](const Tile tile, const auto& function) __attribute__((always_inline)) {
-    Real* line = tile.at(top, col);
-    TORCHNN_UNROLL
-    for (Index row = 0; row < kRows; ++row) {
-      TORCHNN_UNROLL
-      for (Index v = 0; v < kVectors; ++v)
-        function(sum[row][v], line + row * tile.pitch + v * kLanes);
-    }
-  };
-  if (epilogue.addend.data) each(epilogue.addend, [&](Vec& s, Real* addend) { s += load(addend); });
-  if (epilogue.gate.data)
-    each(epilogue.gate, [&](Vec& s, Real* y) { s = relu_backward(s, load(y)); });
-  if (epilogue.rectifies) each(epilogue.out, [&](Vec& s, Real*) { s = relu(s); });
-  each(epilogue.out, [&](Vec& s, Real* out) { store(out, s); });
-}
-
-template <std::size_t... kShape>
-constexpr auto panel_kernels(std::index_sequence<kShape...>) {
-  return std::array{&multiply_panel<kShape / kPanelVectors + 1, kShape % kPanelVectors + 1>...};
-}
-constexpr auto kPanelKernels =
-    panel_kernels(std::make_index_sequence<kPanelRows * kPanelVectors>{});
-
-// A column times a row, as one sample's weight gradient is. There are no sums to hold, and the
-// stores go fastest a whole row at a time.
-inline void multiply_outer(const Factors& factors, const Real* right, const Tile out, Index rows,
-                           Index cols) {
-  for (Index row = 0; row < rows; ++row) {
-    const Vec x = splat(unaligned(factors.left + row * factors.row_stride));
-    Real* line = out.at(row, 0);
-    TORCHNN_PRAGMA(GCC unroll 4)
-    for (Index col = 0; col < cols; col += kLanes) store(line + col, x * load(right + col));
-  }
-}
-
 // A block of the addend or the gate as a tile. A bias is one row, however many the block has.
 TORCHNN_INLINE Tile read_operand(const Matrix& block, Real* scratch) {
   if (block.row_stride != 0) return read(block, scratch);
   return {read(block.block(0, 0, 1, block.cols), scratch).data, 0};
-}
-
-// The activations for products that do not apply them in registers. With a gate, their backward.
-inline void activate(Activation activation, const Tile sums, const Tile gate, Index rows,
-                     Index cols) {
-  for (Index r = 0; r < rows; ++r) {
-    for (Index c = 0; c < cols; c += kLanes) {
-      const Vec x = load(sums.at(r, c)), y = gate.data ? load(gate.at(r, c)) : Vec{};
-      if (activation == Activation::relu) {
-        store(sums.at(r, c), gate.data ? relu_backward(x, y) : relu(x));
-      } else {
-        store(sums.at(r, c), gate.data ? sigmoid_backward(x, y) : sigmoid(x));
-      }
-    }
-  }
-}
-
-// Lays a block out as panels, each kPanelCols wide and contiguous.
-inline void pack(const Matrix block, Real* panels) {
-  Index done = 0;
-  if (block.col_stride == 1) {
-    done = block.cols / kPanelCols * kPanelCols;
-    with_storage(block.dtype, [&](auto element) {
-      // A few rows at a time: those written at once must not all fall in one set of the cache.
-      for (Index top = 0; top < block.rows; top += 8) {
-        for (Index col = 0; col < done; col += kPanelCols) {
-          for (Index k = top; k < std::min(top + 8, block.rows); ++k) {
-            const auto* from = block.at<decltype(element)>(k, 0) + col;
-            Real* to = panels + col * block.rows + k * kPanelCols;
-            TORCHNN_UNROLL
-            for (Index i = 0; i < kPanelCols; i += kLanes) store(to + i, load(from + i));
-          }
-        }
-      }
-    });
-  }
-  for (Index col = done; col < block.cols; col += kPanelCols) {
-    gather(block.block(0, col, block.rows, std::min(kPanelCols, block.cols - col)),
-           {panels + col * block.rows, kPanelCols});
-  }
-}
-
-// Adds the sum of each vector's lanes to one of `sums`.
-TORCHNN_INLINE void add_lane_sums(Vec (&vectors)[kLanes], Real* sums) {
-  transpose(vectors);
-  TORCHNN_UNROLL
-  for (Index i = kLanes - 1; i > 0; --i) vectors[i & (i - 1)] += vectors[i];
-  store(sums, load(sums) + vectors[0]);
 }
 
 // Adds the sum of each of a block's rows to `sums`. Its columns are best contiguous.
@@ -187,11 +23,10 @@ inline void add_row_sums(const Matrix& block, Real* sums, Real* scratch) {
   }
 }
 
-// A few rows would use each packed panel only once. They stream 16 rows of `right` at a time.
+// A few rows would use each packed panel only once. They stream `right` where it lies.
 inline bool reads_in_place(const Product& job) {
   return job.out.rows <= kFewRows && job.right.col_stride == 1 && job.right.dtype == kRealDtype &&
-         job.right.cols >= kBlockCols && job.right.rows > kBlockDepth / kWidening &&
-         !job.left_row_sums;
+         job.right.rows > kBlockDepth / kWidening && !job.left_row_sums;
 }
 
 // One block of the output, of at most kBlockRows x kBlockCols, or wider if taken in shallow steps.
@@ -204,8 +39,9 @@ class BlockProduct {
         col_(col),
         rows_(rows),
         cols_(cols),
-        unpacked_(reads_in_place(job) ? cols / kPanelCols * kPanelCols : 0),
-        step_(even_part(job.left.cols, reads_in_place(job) ? 16 : kBlockDepth, kLanes)) {}
+        is_paired_(goes_in_pairs(job)),
+        is_in_place_(reads_in_place(job)),
+        step_(even_part(job.left.cols, most_depth(), kLanes)) {}
 
   void run() {
     const Index depth = job_.left.cols;
@@ -214,7 +50,11 @@ class BlockProduct {
     for (Index k = 0; k < depth; k += step_) {
       const Index count = std::min(step_, depth - k);
       right_ = job_.right.block(k, col_, count, cols_);
-      pack(right_.block(0, unpacked_, count, cols_ - unpacked_), space_.panels);
+      // In place, a ragged last vector takes in what follows the row, so something must follow.
+      is_packed_ =
+          !is_in_place_ || right_.end - reinterpret_cast<char*>(right_.at<Real>(count - 1, 0)) <
+                               Index(padded(cols_) * sizeof(Real));
+      if (is_packed_) (is_paired_ ? pack_pairs : pack)(right_, space_.panels);
       for (Index strip = 0; strip < rows_; strip += kStripRows) {
         const Matrix left =
             job_.left.block(row_ + strip, k, std::min(kStripRows, rows_ - strip), count);
@@ -226,14 +66,32 @@ class BlockProduct {
   }
 
  private:
-  void multiply_strip(const Matrix& left, Index strip, bool is_first, bool is_last) {
-    // `left` is read where it lies, unless it must be widened or its elements are far apart.
-    Factors factors{left.at<Real>(0, 0), left.row_stride, left.col_stride, {}, left.cols};
-    if (left.dtype != kRealDtype || left.col_stride > kNearStride) {
-      gather(left, {space_.strip, padded(left.cols)});
-      factors = {space_.strip, padded(left.cols), 1, {}, left.cols};
-    }
+  Index most_depth() const {
+    if (is_in_place_) return std::clamp(kTileSize / job_.right.cols & -16, Index(16), kBlockDepth);
+    return kBlockDepth << is_paired_;
+  }
 
+  // `left` is read where it lies, unless it must be converted or its elements are far apart.
+  Factors factors_of(const Matrix& left) {
+    if (is_paired_) {
+      if (has_pairs(left.transposed()))
+        return {left.at<Real>(0, 0), left.row_stride / 2, 1, {}, left.cols / 2};
+      const Index depth = ceil_div(left.cols, 2);
+      if (left.col_stride == 1) {
+        gather_row_pairs(left, {space_.strip, padded(depth)});
+        return {space_.strip, padded(depth), 1, {}, depth};
+      }
+      gather_pairs(left.transposed(), {space_.strip, kStripRows});
+      return {space_.strip, 1, kStripRows, {}, depth};
+    }
+    if (left.dtype == kRealDtype && left.col_stride <= kNearStride)
+      return {left.at<Real>(0, 0), left.row_stride, left.col_stride, {}, left.cols};
+    gather(left, {space_.strip, padded(left.cols)});
+    return {space_.strip, padded(left.cols), 1, {}, left.cols};
+  }
+
+  void multiply_strip(const Matrix& left, Index strip, bool is_first, bool is_last) {
+    const Factors factors = factors_of(left);
     // Whole panels can be written in place, so a ragged last one goes by itself.
     const Index whole = cols_ % kLanes ? cols_ / kPanelCols * kPanelCols : cols_;
     for (Index first = 0, cols; first < cols_; first += cols) {
@@ -257,7 +115,11 @@ class BlockProduct {
       const Tile gate = job_.gate ? read_operand(part_of(job_.gate), space_.operand) : Tile{};
       if (job_.activation == Activation::relu)
         epilogue.gate = gate, epilogue.rectifies = !gate.data;
+      if (is_paired_ && target.dtype == Dtype::bfloat16 && target.col_stride == 1 &&
+          cols % kLanes == 0 && job_.activation != Activation::sigmoid)
+        epilogue.narrow_out = target;
       multiply_panels(factors, epilogue, left.rows, first, cols);
+      if (epilogue.narrow_out) continue;
       if (job_.activation == Activation::sigmoid) {
         activate(job_.activation, epilogue.out, gate, left.rows, cols);
       }
@@ -267,23 +129,23 @@ class BlockProduct {
 
   void multiply_panels(Factors factors, const Epilogue& epilogue, Index rows, Index first,
                        Index cols) {
-    if (factors.depth == 1 && !epilogue.addend.data && !epilogue.gate.data && !epilogue.rectifies) {
+    if (job_.left.cols == 1 && !is_paired_ && !epilogue.addend.data && !epilogue.gate.data &&
+        !epilogue.rectifies) {
       return multiply_outer(factors, space_.panels + first, epilogue.out, rows, cols);
     }
     for (Index top = 0; top < rows; top += kPanelRows) {
-      const auto* kernels = &kPanelKernels[(std::min(kPanelRows, rows - top) - 1) * kPanelVectors];
+      const auto* kernels =
+          &kPanelKernels[is_paired_][(std::min(kPanelRows, rows - top) - 1) * kPanelVectors];
       Index col = 0;
       // One row has too few sums in a panel to keep the processor busy.
-      for (; rows == 1 && first + col + kRowVectors * kLanes <= unpacked_;
+      for (; rows == 1 && !is_packed_ && col + kRowVectors * kLanes <= cols;
            col += kRowVectors * kLanes) {
         factors.panel = {right_.at<Real>(0, first + col), right_.row_stride};
         multiply_panel<1, kRowVectors>(factors, epilogue, top, col);
       }
       for (; col < cols; col += kPanelCols) {
-        factors.panel =
-            first + col < unpacked_
-                ? Tile{right_.at<Real>(0, first + col), right_.row_stride}
-                : Tile{space_.panels + (first + col - unpacked_) * factors.depth, kPanelCols};
+        factors.panel = is_packed_ ? Tile{space_.panels + (first + col) * factors.depth, kPanelCols}
+                                   : Tile{right_.at<Real>(0, first + col), right_.row_stride};
         kernels[std::min(kPanelCols - 1, cols - col - 1) / kLanes](factors, epilogue, top, col);
       }
       factors.left += kPanelRows * factors.row_stride;
@@ -293,63 +155,20 @@ class BlockProduct {
   const Product& job_;
   Workspace& space_;
   const Index row_, col_, rows_, cols_;
-  const Index unpacked_;  // the columns of `right` that are read in place
+  const bool is_paired_, is_in_place_;
   const Index step_;
+  bool is_packed_ = false;
   Matrix right_;
 };
 
-// The same for a few rows of `left` and contiguous columns of `right`: plain dot products, kLanes
-// columns at a time, straight from the operands.
-inline void dot_block(const Product& job, Index col, Index cols, Workspace& space) {
-  const Index rows = job.left.rows, depth = job.left.cols, whole = depth & -kLanes;
-  const Index step = kStripRows * kBlockDepth / std::max(kFewRows, kLanes) & -kLanes;
-  const Tile sums{space.sums, padded(cols)};
-  if (job.addend) {
-    gather(job.addend.block(0, col, rows, cols), sums);
-  } else {
-    std::fill_n(sums.data, rows * sums.pitch, 0);
-  }
-  for (Index k = 0, count; k < depth; k += count) {
-    count = k < whole ? std::min(step, whole - k) : depth - whole;
-    const Tile left = read(job.left.block(0, k, rows, count), space.strip);
-    for (Index c = 0; c < cols; c += kLanes) {
-      const Index width = std::min(kLanes, cols - c);
-      const Tile right = read(job.right.block(k, col + c, count, width).transposed(), space.panels);
-      const Real* columns[kLanes];
-      TORCHNN_UNROLL
-      for (Index i = 0; i < kLanes; ++i) columns[i] = right.at(std::min(i, width - 1), 0);
-      for (Index r = 0; r < rows; ++r) {
-        Vec dots[kLanes] = {};
-        for (Index j = 0; j < count; j += kLanes) {
-          const Vec x = load(left.at(r, j));
-          TORCHNN_UNROLL
-          for (Index i = 0; i < kLanes; ++i) dots[i] += x * load(columns[i] + j);
-        }
-        add_lane_sums(dots, sums.at(r, c));
-      }
-    }
-  }
-  if (job.activation != Activation::none) {
-    const Tile gate = job.gate ? read(job.gate.block(0, col, rows, cols), space.operand) : Tile{};
-    activate(job.activation, sums, gate, rows, cols);
-  }
-  scatter(sums, job.out.block(0, col, rows, cols));
-}
-
-inline void multiply(const Product& job) {
-  if (job.out.col_stride > 1 && job.out.row_stride == 1 && !job.left_row_sums) {
-    return multiply({job.out.transposed(), job.right.transposed(), job.left.transposed(),
-                     job.addend.transposed(), job.activation, job.gate.transposed()});
-  }
+inline void multiply_by_blocks(const Product& job) {
   const Index rows = job.out.rows, cols = job.out.cols, depth = job.left.cols;
-  const bool by_dots =
-      rows <= kFewRows && job.right.row_stride == 1 && depth >= 4 * kLanes && !job.left_row_sums;
   // Threads that share out the rows each pack the whole of `right`, so wide outputs go by columns,
   // unless there is little to pack.
-  const bool is_shallow = depth <= kBlockDepth / kWidening && !by_dots;
-  const bool split_cols = is_shallow ? rows < 2 * kStripRows && cols > rows
-                                     : by_dots || cols > rows || cols >= 2 * kBlockCols;
-  const bool is_wide = is_shallow || (reads_in_place(job) && !by_dots);
+  const bool is_shallow = depth <= kBlockDepth / kWidening;
+  const bool split_cols =
+      is_shallow ? rows < 2 * kStripRows && cols > rows : cols > rows || cols >= 2 * kBlockCols;
+  const bool is_wide = is_shallow || reads_in_place(job);
   const Index unit = split_cols ? kPanelCols : kPanelRows, extent = split_cols ? cols : rows;
   const Index unit_work = unit * (split_cols ? rows + 4 : padded(cols)) * (depth + 8);
 
@@ -365,12 +184,24 @@ inline void multiply(const Product& job) {
         for (Index row = top; row < bottom; row += height) {
           for (Index col = first; col < last; col += width) {
             const Index count = std::min(width, last - col);
-            if (by_dots) {
-              dot_block(job, col, count, space);
-              continue;
-            }
             BlockProduct(job, row, col, std::min(height, bottom - row), count, space).run();
           }
         }
       });
+}
+
+// A tall output of a few columns, whose `left` can be streamed as the right of the transpose.
+inline bool is_thin(const Product& job) {
+  return job.out.cols <= kLanes / 2 && job.out.rows >= kBlockCols && job.left.row_stride == 1;
+}
+
+inline void multiply(const Product& job) {
+  const Product transposed{job.out.transposed(),    job.right.transposed(), job.left.transposed(),
+                           job.addend.transposed(), job.activation,         job.gate.transposed()};
+  // Fewer columns than lanes would leave most of a panel empty.
+  const bool is_narrow = is_thin(job) || (job.out.cols < kLanes && suits_dots(transposed));
+  const bool runs_down = job.out.col_stride > 1 && job.out.row_stride == 1 && !is_thin(transposed);
+  const bool flips = (is_narrow || runs_down) && !job.left_row_sums && !suits_dots(job);
+  const Product& chosen = flips ? transposed : job;
+  (suits_dots(chosen) ? multiply_by_dots : multiply_by_blocks)(chosen);
 }

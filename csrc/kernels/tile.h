@@ -90,7 +90,8 @@ inline void gather(const Matrix& from, const Tile to) {
   with_storage(from.dtype, [&](auto element) {
     using T = decltype(element);
     if (from.col_stride == 1 || from.cols == 1) return gather_rows<T>(from, to);
-    if (from.row_stride == 1 && from.rows > 1) return gather_columns<T>(from, to);
+    if (from.row_stride == 1 && from.rows > 1 && from.col_stride)
+      return gather_columns<T>(from, to);
     gather_elements<T>(from, to);
   });
 }

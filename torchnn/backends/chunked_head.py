@@ -1,7 +1,7 @@
 """A Dense layer and its softmax loss, a chunk of rows at a time, for any eager back end.
 
 A chunk's logits are computed into one buffer, give their losses, are overwritten by their own
-gradient, and go through Dense's backward products. Ignored rows are in no chunk.
+gradient, and go through Dense's backward products. Ignored rows are left out, where that pays.
 """
 
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ class ChunkedHead:
         self.must_mask = target.ndim == 1 and not backend.can_count_rows(target)
         self.kept = None
         if target.ndim == 1 and not self.must_mask:
-            self.kept = backend.kept_rows(target, classes, options.ignore_index)
+            self.kept = backend.kept_rows(head, options.ignore_index)
         self.count = self.rows if self.kept is None else self.kept.shape[0]
         self.size = backend.chunk_rows(head, self.count, classes, self.logits_dtype.itemsize)
 
@@ -40,6 +40,8 @@ class ChunkedHead:
         """`grad` is the upstream gradient, or None for 1."""
         x, linear_weight, _, target, weight = self.head
         options, rows, wide = self.options, self.rows, self.wide
+        # The weight's gradient stays in full precision while it is summed or has yet to be scaled.
+        is_final = grad is not None and self.size >= self.count
         if grad is None and True in self.needs:
             grad = x.new_ones((), dtype=wide)
         buffer = x.new_empty(self.size, linear_weight.shape[0], dtype=self.logits_dtype)
@@ -49,8 +51,9 @@ class ChunkedHead:
         rows_dtype = wide if self.backend.sums_grad_input else x.dtype
         grads = (
             allocate_rows(x.shape, dtype=rows_dtype) if self.needs[0] else None,
-            # These two are summed over the chunks in full precision, so rounding does not pile up.
-            allocate(linear_weight.shape, dtype=wide) if self.needs[1] else None,
+            allocate(linear_weight.shape, dtype=x.dtype if is_final else wide)
+            if self.needs[1]
+            else None,
             x.new_zeros(linear_weight.shape[0], dtype=wide) if self.needs[2] else None,
         )
 

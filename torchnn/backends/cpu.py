@@ -31,7 +31,7 @@ def product_limits(instruction_set: str, is_amd: bool, has_bfloat16: bool) -> di
     library_is_faster = {
         torch.float32: not is_amd,
         torch.float64: not is_amd,
-        torch.bfloat16: has_bfloat16,
+        torch.bfloat16: has_bfloat16 and not is_amd,
         torch.float16: has_bfloat16 and not is_amd,
     }
     return {
@@ -43,6 +43,18 @@ def product_limits(instruction_set: str, is_amd: bool, has_bfloat16: bool) -> di
 def _mergeable(tensor: Tensor) -> Tensor:
     """A tensor whose dimensions the kernels can merge into two or three."""
     return tensor if tensor.ndim <= 2 else tensor.contiguous()
+
+
+def _is_best_whole(head: Head, ignore_index: int, tolerated: int = 0) -> bool:
+    """Whether to compute the ignored rows too. Leaving them out saves products but costs copies."""
+    x, linear_weight = head[:2]
+    ignored = _C.check_labels(head.target, linear_weight.shape[0], ignore_index)
+    if not ignored:
+        return True
+    saved = ignored * linear_weight.numel()
+    is_little = saved < 4 * SMALL_PRODUCT + 64 * x.numel() or ignored <= tolerated
+    # The zeros of their gradient must not meet a NaN.
+    return is_little and all(isfinite(factor.detach().sum()) for factor in (x, linear_weight))
 
 
 class Cpu(Eager):
@@ -183,21 +195,13 @@ class Cpu(Eager):
             return False
         if x.itemsize == 2 and x.numel() + linear_weight.numel() > SMALL_COPY:
             return False  # both would have to be widened, so that the logits are not rounded
-        ignored = target.ndim == 1 and _C.check_labels(target, classes, options.ignore_index)
-        if not ignored:
-            return True
-        # Leaving rows out saves products but costs copies. Their zeros must not meet a NaN.
-        saved = ignored * linear_weight.numel()
-        is_little = saved < 4 * SMALL_PRODUCT + 64 * x.numel() or 8 * ignored <= x.shape[0]
-        return is_little and all(isfinite(factor.detach().sum()) for factor in (x, linear_weight))
+        return target.ndim != 1 or _is_best_whole(head, options.ignore_index, x.shape[0] // 8)
 
     def logits_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return COMPUTE_DTYPE[dtype] if self.limits[dtype] == ANY_PRODUCT else dtype
 
-    def kept_rows(self, labels: Tensor, classes: int, ignore_index: int) -> Tensor | None:
-        if _C.check_labels(labels, classes, ignore_index) == 0:
-            return None
-        return super().kept_rows(labels, classes, ignore_index)
+    def kept_rows(self, head: Head, ignore_index: int) -> Tensor | None:
+        return None if _is_best_whole(head, ignore_index) else super().kept_rows(head, ignore_index)
 
     def add_rows(self, total: Tensor, rows: Tensor) -> None:
         # Tensor.sum would first widen all of a half-precision chunk.

@@ -93,10 +93,10 @@ class Eager(Reference):
     def can_count_rows(self, labels: Tensor) -> bool:
         return True
 
-    def kept_rows(self, labels: Tensor, classes: int, ignore_index: int) -> Tensor | None:
-        """The numbers of the rows that are not ignored, or None if that is all of them."""
-        kept = (labels != ignore_index).nonzero().squeeze(1)
-        return None if len(kept) == len(labels) else kept
+    def kept_rows(self, head: Head, ignore_index: int) -> Tensor | None:
+        """The numbers of the rows to compute, or None for all of them."""
+        kept = (head.target != ignore_index).nonzero().squeeze(1)
+        return None if len(kept) == len(head.target) else kept
 
     def chunk_rows(self, head: Head, rows: int, classes: int, itemsize: int) -> int:
         """The size of the fewest equal chunks that fit `chunk_bytes`."""
