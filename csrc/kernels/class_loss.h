@@ -14,6 +14,16 @@ struct Labels {
   bool in_range;
 };
 
+// With few classes most of the memory traffic is what comes once a position, in too many short
+// bursts for the processor to foresee. This asks for kLanes elements, a block ahead of `at`.
+template <class T>
+TORCHNN_INLINE void prefetch_next_block(const T* at, Index block_size) {
+  for (Index byte = 0; byte < Index(kLanes * sizeof(T)); byte += 64) {
+    const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(at) + block_size * sizeof(T);
+    __builtin_prefetch(reinterpret_cast<const void*>(address + byte));
+  }
+}
+
 class ClassLoss {
  public:
   explicit ClassLoss(const Loss& job)
@@ -173,6 +183,7 @@ class ClassLoss {
     }
     Vec kept_count{}, strays{}, total_weight{};
     for (Index p = 0; p < size; p += kLanes) {
+      prefetch_next_block(source.at<Index>(p, 0), size);
       const WideInts label = WideInts::at(given + p);
       const Ints counts = ~label.equals(job_.ignore_index);
       const Ints kept = counts & label.is_below(job_.total_classes), klass = label.low & kept;

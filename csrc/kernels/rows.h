@@ -10,7 +10,7 @@ constexpr Index kBlock = 256, kNarrowBlock = 64;
 // Up to this many classes, each is a stream that the processor can follow where it lies.
 constexpr Index kFewStreams = 4;
 // Below this many classes, transposing a block costs less than folding each row's lanes.
-constexpr Index kFewClasses = 6 * kLanes;
+constexpr Index kFewClasses = std::min<Index>(6 * kLanes, 32);
 // Below this many elements a second thread costs more than it saves.
 constexpr Index kRowsGrain = 8192;
 

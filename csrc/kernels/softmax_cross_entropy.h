@@ -58,6 +58,7 @@ class SoftmaxLoss : public ClassLoss {
     }
 
     for (Index p = 0; p < block.size; p += kLanes) {
+      if (job_.statistics) prefetch_saved(block, p, kStatistics);
       const Vec log_sum = log(summary.sum.from(p)), lse = summary.max.from(p) + log_sum;
       Vec loss = summary.cost.from(p) + summary.mass.from(p) * log_sum;
       if (z_loss_ != 0) loss += z_loss_ * lse * lse;
@@ -102,6 +103,7 @@ class SoftmaxLoss : public ClassLoss {
     for (Index i = 0; i < 3; ++i) gather(block.line_of(saved(i)), summary.fields()[i]->tile());
     PerPosition factor;  // of e^(z - max)
     for (Index p = 0; p < block.size; p += kLanes) {
+      prefetch_saved(block, p, 3);
       Vec mass = summary.mass.from(p);
       if (z_loss_ != 0) mass += 2 * z_loss_ * (summary.max.from(p) + log(summary.sum.from(p)));
       factor.set(p, upstream.from(p) * mass / summary.sum.from(p));
@@ -163,6 +165,10 @@ class SoftmaxLoss : public ClassLoss {
     Matrix matrix = matrix_of(first, positions, 1);
     matrix.end = job_.statistics.end;
     return walk_.arrange({matrix, groups, positions});
+  }
+  TORCHNN_INLINE void prefetch_saved(const Block& block, Index position, Index count) const {
+    for (Index i = 0; i < count; ++i)
+      prefetch_next_block(block.of(saved(i)).at<Real>(position, 0), block.size);
   }
   Real& saved_divisor() const { return *job_.statistics.at<Real>(0, job_.statistics.cols - 1); }
 
