@@ -101,6 +101,14 @@ TORCHNN_INLINE void store(Bfloat16* to, Vec v) {
   store_words(to, v == v ? rounded : Bits{} + 0x7fc0);
 }
 
+// A load in a long run through memory. Zen 5 fetches a run a fifth slower when each cache line is
+// touched only once, as the widest vectors touch it.
+template <class T>
+TORCHNN_INLINE Vec load_streaming(const T* from) {
+  if (TORCHNN_VECTOR_BYTES == 64) __builtin_prefetch(reinterpret_cast<const char*>(from) + 64);
+  return load(from);
+}
+
 // ---- Fewer than kLanes elements.
 
 // Fixed-size moves: a call to memcpy, or AVX2's masked store on AMD, costs several times as much.

@@ -59,7 +59,7 @@ void map_rows(const Map& job, std::index_sequence<kInput...>, const Function& fu
                               parts[kInput + 1].template at<T>(row, 0)...};
           TORCHNN_PRAGMA(GCC unroll 4)
           for (Index col = 0; col < last; col += kLanes) {
-            store(lines[0] + col, function(load(lines[kInput + 1] + col)...));
+            store(lines[0] + col, function(load_streaming(lines[kInput + 1] + col)...));
           }
           store(lines[0] + last, function(load(lines[kInput + 1] + last)...));
         }
@@ -103,7 +103,7 @@ void map_tiles(const Map& job, std::index_sequence<kInput...>, const Function& f
         for (Index r = 0; r < height; ++r) {
           TORCHNN_PRAGMA(GCC unroll 2)
           for (Index c = 0; c < width; c += kLanes) {
-            const Vec next = other + function(load(inputs[kInput].at(r, c))...);
+            const Vec next = other + function(load_streaming(inputs[kInput].at(r, c))...);
             other = sum, sum = next;  // two chains of additions take turns
           }
         }
@@ -113,7 +113,7 @@ void map_tiles(const Map& job, std::index_sequence<kInput...>, const Function& f
       const Tile out = tile_for(parts[0], scratch[0]);
       for (Index r = 0; r < height; ++r) {
         for (Index c = 0; c < width; c += kLanes) {
-          store(out.at(r, c), function(load(inputs[kInput].at(r, c))...));
+          store(out.at(r, c), function(load_streaming(inputs[kInput].at(r, c))...));
         }
       }
       write(out, parts[0]);

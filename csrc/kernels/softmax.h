@@ -60,7 +60,8 @@ inline void softmax_backward(const Softmax& job) {
     Sum dot;
     span.summarize(dot, [&](const auto& window, Sum& part) {
       fetch(window);
-      window.sum(part.value, [p, g](auto at) { return at(g) * at(p); });
+      window.sum(part.value,
+                 [p, g](auto at) { return load_streaming(at.in(g)) * load_streaming(at.in(p)); });
     });
     span.each_window([&](const auto& window) {
       if (!span.is_one_window()) fetch(window);

@@ -30,7 +30,7 @@ void gather_rows(const Matrix from, const Tile to) {
   for (Index row = 0; row < from.rows; ++row) {
     const T* source = from.at<T>(row, 0);
     Real* line = to.at(row, 0);
-    for (Index col = 0; col < whole; col += kLanes) store(line + col, load(source + col));
+    for (Index col = 0; col < whole; col += kLanes) store(line + col, load_streaming(source + col));
     if (rest) store(line + whole, present ? load_few(source + whole, rest, from.end) : Vec{});
   }
 }
