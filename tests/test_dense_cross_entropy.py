@@ -244,7 +244,10 @@ def test_no_weight_gradient_is_held_for_few_rows_or_under_checkpointing():
     assert checkpoint(ours, *operands((40,), 64), use_reentrant=False).grad_fn.early_grads is None
 
 
-def test_second_derivatives_do_not_round_the_logits(monkeypatch):
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_second_derivatives_do_not_round_the_logits(request, monkeypatch, is_fused):
+    if not is_fused:
+        request.getfixturevalue("small_heads_unfused")
     monkeypatch.setitem(backends.cpu.limits, torch.bfloat16, ANY_PRODUCT)  # as our kernel does not
     x, linear_weight, labels, _ = operands((64,), 32, dtype=torch.bfloat16)
     loss = ours(8 * x, linear_weight, labels)
@@ -268,6 +271,23 @@ def test_small_heads_take_the_unfused_route(small_heads_unfused, ignored, reduct
     assert (
         torch.autograd.grad(ours(dirty, linear_weight, labels), linear_weight)[0].isfinite().all()
     )
+
+
+@pytest.mark.parametrize("dtype", FLOATS[2:], ids=str)
+def test_a_small_half_precision_head_has_all_derivatives(small_heads_unfused, dtype):
+    def derivatives(head, x, linear_weight, labels, bias):
+        losses = head(x, linear_weight, labels, bias, reduction="none")
+        rows = torch.eye(len(losses), dtype=losses.dtype)
+        [jacobian] = torch.autograd.grad(losses, x, rows, retain_graph=True, is_grads_batched=True)
+        [slope] = torch.autograd.grad(losses.sum(), x, create_graph=True)
+        return jacobian, *torch.autograd.grad(slope.sum(), (linear_weight, bias))
+
+    args = operands(dtype=dtype)
+    wide = [a.detach().double().requires_grad_() if a.requires_grad else a for a in args]
+    for got, expected in zip(
+        derivatives(ours, *args), derivatives(judge.dense_cross_entropy, *wide)
+    ):
+        assert_near(got, expected, roundings=4)
 
 
 def test_a_nan_in_the_weight_spares_ignored_rows(small_heads_unfused):

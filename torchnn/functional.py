@@ -13,8 +13,9 @@ from torch.fx import wrap
 from torchnn import checks, ops
 from torchnn.backends import check_labels, is_faster_unfused
 from torchnn.backends.reference import Head, as_rows
-from torchnn.dtypes import COMPUTE_DTYPE, autocast, autocast_dtype, computable_with, widen
+from torchnn.dtypes import COMPUTE_DTYPE, autocast, autocast_dtype, computable_with
 from torchnn.internals import is_intercepted, is_view
+from torchnn.ops.dense import WideDenseFunction
 from torchnn.ops.function import run
 from torchnn.options import LossOptions, as_integer, check_eps, check_reduction, loss_options
 
@@ -236,10 +237,7 @@ def _head(
 
     head = Head(rows, linear_weight, linear_bias, target, weight)
     if not predicts and shard is None and is_faster_unfused(head, options):
-        operands = (
-            head[:3] if rows.itemsize > 2 else [t if t is None else widen(t) for t in head[:3]]
-        )
-        logits = run(ops.DenseFunction, *operands)
+        logits = run(ops.DenseFunction if rows.itemsize > 2 else WideDenseFunction, *head[:3])
         target = target if target.ndim == 1 else computable_with(target, input.dtype)
         result = run(ops.SoftmaxCrossEntropyFunction, logits, target, weight, options)
     else:

@@ -18,6 +18,12 @@ TORCHNN_INLINE Vec narrow(Vec first, Vec second) {
   return both;
 }
 
+// Stores at most `count` of those.
+TORCHNN_INLINE void store_narrow(Bfloat16* to, Vec first, Vec second, Index count) {
+  const __mmask32 present = count < 32 ? (1u << count) - 1 : ~0u;
+  _mm512_mask_storeu_epi16(to, present, __m512i(narrow(first, second)));
+}
+
 // Each lane of `a` with the same lane of `b`.
 TORCHNN_INLINE Vec pair(Vec a, Vec b) {
   const Ints lane = __builtin_convertvector(lane_numbers(Lanes{}), Ints);
@@ -27,6 +33,7 @@ TORCHNN_INLINE Vec pair(Vec a, Vec b) {
 constexpr bool kMayPair = false;
 TORCHNN_INLINE Vec add_paired_products(Vec sum, Vec, Vec) { return sum; }
 TORCHNN_INLINE Vec narrow(Vec first, Vec) { return first; }
+TORCHNN_INLINE void store_narrow(Bfloat16*, Vec, Vec, Index) {}
 TORCHNN_INLINE Vec pair(Vec a, Vec) { return a; }
 #endif
 

@@ -66,14 +66,13 @@ void multiply_panel(const Factors& factors, const Epilogue& epilogue, Index top,
   if (!kPaired || !epilogue.narrow_out)
     return each(epilogue.out, [&](Vec& s, Real* out) { store(out, s); });
   Bfloat16* const corner = epilogue.narrow_out.at<Bfloat16>(top, col);
-  const Index pitch = epilogue.narrow_out.row_stride;
+  const Index pitch = epilogue.narrow_out.row_stride, cols = epilogue.narrow_out.cols - col;
   TORCHNN_UNROLL
   for (Index row = 0; row < kRows; ++row) {
     TORCHNN_UNROLL
     for (Index v = 0; v < kVectors; v += 2) {
-      const Index count = std::min<Index>(2, kVectors - v);
-      const Vec both = narrow(sum[row][v], sum[row][v + count - 1]);
-      std::memcpy(corner + row * pitch + v * kLanes, &both, count * sizeof both / 2);
+      store_narrow(corner + row * pitch + v * kLanes, sum[row][v],
+                   sum[row][std::min(v + 1, kVectors - 1)], cols - v * kLanes);
     }
   }
 }

@@ -116,7 +116,7 @@ class BlockProduct {
       if (job_.activation == Activation::relu)
         epilogue.gate = gate, epilogue.rectifies = !gate.data;
       if (is_paired_ && target.dtype == Dtype::bfloat16 && target.col_stride == 1 &&
-          cols % kLanes == 0 && job_.activation != Activation::sigmoid)
+          job_.activation != Activation::sigmoid)
         epilogue.narrow_out = target;
       multiply_panels(factors, epilogue, left.rows, first, cols);
       if (epilogue.narrow_out) continue;

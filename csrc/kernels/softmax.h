@@ -60,8 +60,15 @@ inline void softmax_backward(const Softmax& job) {
     Sum dot;
     span.summarize(dot, [&](const auto& window, Sum& part) {
       fetch(window);
-      window.sum(part.value,
-                 [p, g](auto at) { return load_streaming(at.in(g)) * load_streaming(at.in(p)); });
+      const auto add_up = [&](auto... ahead) {
+        window.sum(part.value, [=](auto at) {
+          (ahead(at), ...);
+          return load_streaming(at.in(g)) * load_streaming(at.in(p));
+        });
+      };
+      // While a copy is summed memory is idle. Rows in place keep it busy themselves.
+      if (p.data != p_scratch) return add_up();
+      add_up(window.lookahead(probabilities), window.lookahead(grad));
     });
     span.each_window([&](const auto& window) {
       if (!span.is_one_window()) fetch(window);

@@ -18,8 +18,6 @@ SMALL_PRODUCT = 1 << 21
 ANY_PRODUCT = 1 << 62
 # Up to this many hidden values a chain holds them all at once, and takes one call each way.
 SMALL_CHAIN = 1 << 18
-# Up to this many elements a copy costs less than setting up a chunked head.
-SMALL_COPY = 1 << 16
 
 
 def product_limits(instruction_set: str, is_amd: bool, has_bfloat16: bool) -> dict[Any, int]:
@@ -111,7 +109,7 @@ class Cpu(Eager):
             else _mergeable(x)
         ]
         matrix = model_tensor(grad.dtype, grad.shape[-1], x.shape[-1]) if weight is None else weight
-        limits = self.limits[grad.dtype], 0
+        limits = self.limits[matrix.dtype], 0
         return _C.chain_backward(
             _mergeable(grad), inputs, (matrix, None), ("none",), x_activation, needs, limits
         ) or super().dense_backward(grad, x, weight, needs, x_activation)
@@ -193,8 +191,8 @@ class Cpu(Eager):
         classes, itemsize = linear_weight.shape[0], max(x.itemsize, 4)
         if 2 * x.shape[0] * classes * itemsize > self.chunk_bytes:  # the logits and their gradient
             return False
-        if x.itemsize == 2 and x.numel() + linear_weight.numel() > SMALL_COPY:
-            return False  # both would have to be widened, so that the logits are not rounded
+        if x.itemsize == 2 and x.numel() * classes > self.limits[x.dtype]:
+            return False  # only our kernel gives float32 logits
         return target.ndim != 1 or _is_best_whole(head, options.ignore_index, x.shape[0] // 8)
 
     def logits_dtype(self, dtype: torch.dtype) -> torch.dtype:

@@ -1,8 +1,10 @@
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from torchnn.backends import choose, reference
+from torchnn.backends import choose, cpu, reference
+from torchnn.dtypes import widen
 from torchnn.internals import wanted_grads
 from torchnn.ops.function import Function
 
@@ -44,3 +46,23 @@ class DenseFunction(Function):
     def jvp(ctx: Any, x_dot: Tensor, weight_dot: Tensor, bias_dot: Tensor | None = None) -> Tensor:
         x, weight = ctx.saved_tensors
         return reference.dense(x_dot, weight, None) + reference.dense(x, weight_dot, bias_dot)
+
+
+class WideDenseFunction(Function):
+    """Dense from plain half-precision rows on the CPU to float32, so logits are not rounded."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x, weight)
+        y = x.new_empty(x.shape[0], weight.shape[0], dtype=torch.float32)
+        cpu.multiply(y, x, weight.t(), bias)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        x, weight = ctx.saved_tensors
+        backend = choose(grad, x, weight)
+        if backend is not cpu:  # only the kernel mixes dtypes
+            x, weight = widen(x), widen(weight)
+        return tuple(backend.dense_backward(grad, x, weight, ctx.needs_input_grad))
