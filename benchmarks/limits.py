@@ -10,16 +10,18 @@ import torchnn.functional as F
 
 
 def _best(candidates: list[Callable[[], object]], device: str) -> float:
-    return min(clock(run, 1, device) for _ in range(8) for run in candidates)
+    return min(clock(run, 1, device) for _ in range(24) for run in candidates)
 
 
 @cache
 def product_peak(device: str, dtype: torch.dtype) -> float:
-    """FLOP/s of the fastest square product on offer, in `dtype` or float32."""
+    """FLOP/s of the fastest square product on offer, in `dtype` or, for half, float32."""
     size = 1536 if device == "cpu" else 8192
-    a, b = torch.randn(2, size, size, device=device)
+    a, b = torch.randn(
+        2, size, size, device=device, dtype=torch.promote_types(dtype, torch.float32)
+    )
     routes = [lambda: torch.mm(a, b), lambda: F.dense(a, b)]
-    if device == "cpu" and torch.backends.mkldnn.is_available():
+    if device == "cpu" and a.dtype is torch.float32 and torch.backends.mkldnn.is_available():
         packed = a.to_mkldnn(), b.to_mkldnn()
         routes.append(lambda: torch.nn.functional.linear(*packed))
     if dtype.itemsize == 2:
