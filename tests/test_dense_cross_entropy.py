@@ -290,6 +290,28 @@ def test_a_small_half_precision_head_has_all_derivatives(small_heads_unfused, dt
         assert_near(got, expected, roundings=4)
 
 
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("frozen", [(0,), (1,), (0, 1)], ids=str)
+def test_a_small_head_saves_only_what_it_needs(small_heads_unfused, monkeypatch, frozen, dtype):
+    monkeypatch.setitem(backends.cpu.limits, torch.float32, 0)  # half precision has its own limit
+    args = [a.detach() if i in frozen else a for i, a in enumerate(operands(dtype=dtype))]
+
+    def then_overwrite(*args):
+        factors = [factor.clone() for factor in args[:2]]
+        loss = ours(*factors, *args[2:])
+        factors[1 - frozen[0]].zero_()
+        return loss
+
+    check(then_overwrite, judge.dense_cross_entropy, *args, roundings=4)
+
+
+def test_float16_features_with_a_large_sum_count_as_finite(small_heads_unfused):
+    x, linear_weight, labels, _ = operands((300,), 90, dtype=torch.float16)
+    labels[0] = -100
+    with torch.autocast("cpu", torch.float16):
+        assert ours(x + 4, linear_weight, labels).grad_fn.name().startswith("SoftmaxCrossEntropy")
+
+
 def test_a_nan_in_the_weight_spares_ignored_rows(small_heads_unfused):
     x, linear_weight, labels, _ = operands()
     labels[1], linear_weight.data[0, 0] = -100, NAN

@@ -40,8 +40,6 @@ class ChunkedHead:
         """`grad` is the upstream gradient, or None for 1."""
         x, linear_weight, _, target, weight = self.head
         options, rows, wide = self.options, self.rows, self.wide
-        # The weight's gradient stays in full precision while it is summed or has yet to be scaled.
-        is_final = grad is not None and self.size >= self.count
         if grad is None and True in self.needs:
             grad = x.new_ones((), dtype=wide)
         buffer = x.new_empty(self.size, linear_weight.shape[0], dtype=self.logits_dtype)
@@ -51,9 +49,8 @@ class ChunkedHead:
         rows_dtype = wide if self.backend.sums_grad_input else x.dtype
         grads = (
             allocate_rows(x.shape, dtype=rows_dtype) if self.needs[0] else None,
-            allocate(linear_weight.shape, dtype=x.dtype if is_final else wide)
-            if self.needs[1]
-            else None,
+            # These two are summed over the chunks in full precision, so rounding does not pile up.
+            allocate(linear_weight.shape, dtype=wide) if self.needs[1] else None,
             x.new_zeros(linear_weight.shape[0], dtype=wide) if self.needs[2] else None,
         )
 

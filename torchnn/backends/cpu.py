@@ -43,6 +43,12 @@ def _mergeable(tensor: Tensor) -> Tensor:
     return tensor if tensor.ndim <= 2 else tensor.contiguous()
 
 
+def _is_finite(tensor: Tensor) -> bool:
+    if isfinite(tensor.sum()):  # the quickest pass, but it overflows easily in float16
+        return True
+    return isfinite(tensor.amax()) and isfinite(tensor.amin())
+
+
 def _is_best_whole(head: Head, ignore_index: int, tolerated: int = 0) -> bool:
     """Whether to compute the ignored rows too. Leaving them out saves products but costs copies."""
     x, linear_weight = head[:2]
@@ -52,7 +58,7 @@ def _is_best_whole(head: Head, ignore_index: int, tolerated: int = 0) -> bool:
     saved = ignored * linear_weight.numel()
     is_little = saved < 4 * SMALL_PRODUCT + 64 * x.numel() or ignored <= tolerated
     # The zeros of their gradient must not meet a NaN.
-    return is_little and all(isfinite(factor.detach().sum()) for factor in (x, linear_weight))
+    return is_little and _is_finite(x.detach()) and _is_finite(linear_weight.detach())
 
 
 class Cpu(Eager):
@@ -103,13 +109,12 @@ class Cpu(Eager):
         if x is None and weight is None:
             return super().dense_backward(grad, x, weight, needs)
         # An operand that no gradient needs is not read, so any tensor of its shape stands in.
+        dtype = (weight if x is None else x).dtype
         inputs = [
-            model_tensor(grad.dtype, *grad.shape[:-1], weight.shape[1])
-            if x is None
-            else _mergeable(x)
+            model_tensor(dtype, *grad.shape[:-1], weight.shape[1]) if x is None else _mergeable(x)
         ]
-        matrix = model_tensor(grad.dtype, grad.shape[-1], x.shape[-1]) if weight is None else weight
-        limits = self.limits[matrix.dtype], 0
+        matrix = model_tensor(dtype, grad.shape[-1], x.shape[-1]) if weight is None else weight
+        limits = self.limits[dtype], 0
         return _C.chain_backward(
             _mergeable(grad), inputs, (matrix, None), ("none",), x_activation, needs, limits
         ) or super().dense_backward(grad, x, weight, needs, x_activation)

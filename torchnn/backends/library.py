@@ -13,7 +13,7 @@ from torchnn.backends import choose_by_device
 from torchnn.backends.cpu import cpu
 from torchnn.backends.eager import allocate_statistics
 from torchnn.backends.reference import Grads, Head, Reference
-from torchnn.dtypes import COMPUTE_DTYPE, widen
+from torchnn.dtypes import COMPUTE_DTYPE
 from torchnn.options import LossOptions
 
 _library = torch.library.Library("torchnn", "DEF")
@@ -205,7 +205,7 @@ def _compute_head(backend: Reference, *args: Any) -> Grads:
     loss, predictions, grads = backend.head(
         Head(*args[:5]), LossOptions(*args[8:]), args[6], args[7], args[5]
     )
-    return (loss, predictions, grads[0], *[g if g is None else widen(g) for g in grads[1:]])
+    return (loss, predictions, *grads)
 
 
 @_register(

@@ -19,6 +19,13 @@ def needs_of_layers(ctx: Any, values: Tensor, width: int) -> tuple[bool, ...]:
     return wanted_grads(ctx) if is_large else ctx.needs_input_grad
 
 
+def _save_factors(ctx: Any, x: Tensor, weight: Tensor) -> None:
+    ctx.set_materialize_grads(False)
+    if needs := ctx.needs_input_grad:
+        # Each is needed only for the other's gradient.
+        ctx.save_for_backward(x if needs[1] else None, weight if needs[0] else None)
+
+
 class DenseFunction(Function):
     """y = x Wᵀ + b, for x (..., inputs), W (outputs, inputs) and b (outputs,) or None.
 
@@ -27,10 +34,7 @@ class DenseFunction(Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        ctx.set_materialize_grads(False)
-        if needs := ctx.needs_input_grad:
-            # Each is needed only for the other's gradient.
-            ctx.save_for_backward(x if needs[1] else None, weight if needs[0] else None)
+        _save_factors(ctx, x, weight)
         return choose(x, weight, bias).dense(x, weight, bias)
 
     @staticmethod
@@ -49,12 +53,14 @@ class DenseFunction(Function):
 
 
 class WideDenseFunction(Function):
-    """Dense from plain half-precision rows on the CPU to float32, so logits are not rounded."""
+    """Dense from plain half-precision rows on the CPU to float32, so logits are not rounded.
+
+    Only our kernel mixes dtypes, so the product must be within its limit.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x, weight)
+        _save_factors(ctx, x, weight)
         y = x.new_empty(x.shape[0], weight.shape[0], dtype=torch.float32)
         cpu.multiply(y, x, weight.t(), bias)
         return y
@@ -63,6 +69,6 @@ class WideDenseFunction(Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, weight = ctx.saved_tensors
         backend = choose(grad, x, weight)
-        if backend is not cpu:  # only the kernel mixes dtypes
-            x, weight = widen(x), widen(weight)
+        if backend is not cpu:
+            x, weight = (factor if factor is None else widen(factor) for factor in (x, weight))
         return tuple(backend.dense_backward(grad, x, weight, ctx.needs_input_grad))
