@@ -156,7 +156,16 @@ def test_chunks_fit_the_budget_at_any_size(rows):
     head = Head(
         torch.empty(rows, 768, device="meta"), None, None, torch.empty(rows, device="meta"), None
     )
-    assert 40e6 < backends.cpu.chunk_rows(head, rows, 50_257, 4) * 50_257 * 4 < 60e6
+    assert 40e6 < backends.cpu.chunk_rows(head, rows, 50_257, 4, True) * 50_257 * 4 < 60e6
+
+
+@pytest.mark.parametrize(("needs_weight", "most"), [(True, 150_000 * 900 * 2), (False, 56 << 20)])
+def test_a_chunk_may_take_the_room_of_the_rounded_weight_gradient(needs_weight, most):
+    x = torch.empty(9000, 900, dtype=torch.bfloat16, device="meta")
+    head = Head(x, None, None, torch.empty(9000, device="meta"), None)
+    assert (
+        0.9 * most < backends.cpu.chunk_rows(head, 9000, 150_000, 4, needs_weight) * 600_000 < most
+    )
 
 
 @pytest.mark.parametrize("scale", [1.0, -1.0])

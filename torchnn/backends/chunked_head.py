@@ -30,7 +30,9 @@ class ChunkedHead:
         if target.ndim == 1 and not self.must_mask:
             self.kept = backend.kept_rows(head, options.ignore_index)
         self.count = self.rows if self.kept is None else self.kept.shape[0]
-        self.size = backend.chunk_rows(head, self.count, classes, self.logits_dtype.itemsize)
+        self.size = backend.chunk_rows(
+            head, self.count, classes, self.logits_dtype.itemsize, needs[1]
+        )
 
         self.predictions = None
         if predicts:

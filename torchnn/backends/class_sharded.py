@@ -132,9 +132,10 @@ class ClassSharded(Eager):
 
     # ---- The chunked head. Every rank must cut the same chunks.
 
-    def chunk_rows(self, head: Head, rows: int, classes: int, itemsize: int) -> int:
+    def chunk_rows(self, head: Head, rows: int, classes: int, itemsize: int, _: bool) -> int:
+        # Every rank must cut alike, whatever its shard's size and whether it is frozen.
         wide = COMPUTE_DTYPE[head.input.dtype].itemsize
-        return super().chunk_rows(head, rows, self.shard.widest, wide)
+        return super().chunk_rows(head, rows, self.shard.widest, wide, False)
 
     def predict(self, logits: Tensor, options: LossOptions) -> Tensor:
         mine = self.local.predict(logits, options).unsqueeze(1)

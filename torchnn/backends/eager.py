@@ -98,10 +98,16 @@ class Eager(Reference):
         kept = (head.target != ignore_index).nonzero().squeeze(1)
         return None if len(kept) == len(head.target) else kept
 
-    def chunk_rows(self, head: Head, rows: int, classes: int, itemsize: int) -> int:
-        """The size of the fewest equal chunks that fit `chunk_bytes`."""
-        per_row = (classes * head.target.ndim + 2 * head.input.shape[1]) * itemsize
-        chunks = -(-rows // max(1, self.chunk_bytes // per_row))
+    def chunk_rows(
+        self, head: Head, rows: int, classes: int, itemsize: int, needs_weight: bool
+    ) -> int:
+        """The size of the fewest equal chunks that fit the budget."""
+        x, budget = head.input, self.chunk_bytes
+        if needs_weight and x.itemsize == 2:
+            # The weight's gradient is rounded into this much memory once the chunks have left it.
+            budget = max(budget, classes * x.shape[1] * x.itemsize)
+        per_row = (classes * head.target.ndim + 2 * x.shape[1]) * itemsize
+        chunks = -(-rows // max(1, budget // per_row))
         return -(-rows // chunks) if rows else 1
 
     def add_rows(self, total: Tensor, rows: Tensor) -> None:
