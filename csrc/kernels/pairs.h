@@ -20,8 +20,9 @@ TORCHNN_INLINE Vec narrow(Vec first, Vec second) {
 
 // Stores at most `count` of those.
 TORCHNN_INLINE void store_narrow(Bfloat16* to, Vec first, Vec second, Index count) {
-  const __mmask32 present = count < 32 ? (1u << count) - 1 : ~0u;
-  _mm512_mask_storeu_epi16(to, present, __m512i(narrow(first, second)));
+  const __m512i both = __m512i(narrow(first, second));
+  if (count >= 32) return _mm512_storeu_si512(to, both);
+  _mm512_mask_storeu_epi16(to, (1u << count) - 1, both);
 }
 
 // Each lane of `a` with the same lane of `b`.

@@ -92,8 +92,10 @@ class BlockProduct {
 
   void multiply_strip(const Matrix& left, Index strip, bool is_first, bool is_last) {
     const Factors factors = factors_of(left);
-    // Whole panels can be written in place, so a ragged last one goes by itself.
-    const Index whole = cols_ % kLanes ? cols_ / kPanelCols * kPanelCols : cols_;
+    const bool narrows = is_paired_ && job_.out.dtype == Dtype::bfloat16 &&
+                         job_.out.col_stride == 1 && job_.activation != Activation::sigmoid;
+    // Floats are written in place only in whole panels, so a ragged last one goes by itself.
+    const Index whole = cols_ % kLanes && !narrows ? cols_ / kPanelCols * kPanelCols : cols_;
     for (Index first = 0, cols; first < cols_; first += cols) {
       cols = first < whole ? whole : cols_ - whole;
       const auto part_of = [&](const Matrix& matrix) {
@@ -115,11 +117,9 @@ class BlockProduct {
       const Tile gate = job_.gate ? read_operand(part_of(job_.gate), space_.operand) : Tile{};
       if (job_.activation == Activation::relu)
         epilogue.gate = gate, epilogue.rectifies = !gate.data;
-      if (is_paired_ && target.dtype == Dtype::bfloat16 && target.col_stride == 1 &&
-          job_.activation != Activation::sigmoid)
-        epilogue.narrow_out = target;
+      if (narrows) epilogue.narrow_out = target;
       multiply_panels(factors, epilogue, left.rows, first, cols);
-      if (epilogue.narrow_out) continue;
+      if (narrows) continue;
       if (job_.activation == Activation::sigmoid) {
         activate(job_.activation, epilogue.out, gate, left.rows, cols);
       }
