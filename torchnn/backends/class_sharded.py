@@ -133,7 +133,7 @@ class ClassSharded(Eager):
     # ---- The chunked head. Every rank must cut the same chunks.
 
     def chunk_rows(self, head: Head, rows: int, classes: int, itemsize: int, _: bool) -> int:
-        # Every rank must cut alike, whatever its shard's size and whether it is frozen.
+        # Neither this shard's size nor whether it is frozen may count.
         wide = COMPUTE_DTYPE[head.input.dtype].itemsize
         return super().chunk_rows(head, rows, self.shard.widest, wide, False)
 
