@@ -1,14 +1,13 @@
 import os
-from importlib import import_module
 
 import pytest
 import torch
 from every_op import OPS, Op
 from hypothesis import HealthCheck, settings
+from routes import ALWAYS_FUSED, fuse_heads, take_route
 
 import torchnn
-from torchnn import _C, backends
-from torchnn.backends.cpu import ANY_PRODUCT
+from torchnn import _C
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
@@ -29,6 +28,15 @@ CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
 ROUTES = [*_C.supported_instruction_sets(), "reference", "eager", "library", CUDA]
 
 
+def pytest_collection_modifyitems(items):
+    def is_duplicate(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        route = params.get("device", params.get("loss_device"))
+        return params.get("head_route") == "fused" and route in ALWAYS_FUSED
+
+    items[:] = [item for item in items if not is_duplicate(item)]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
@@ -43,34 +51,15 @@ def seed_and_restore():
     _C.use_instruction_set(instruction_set)
 
 
-@pytest.fixture(autouse=True)
-def heads_fused(monkeypatch):
-    """A head as small as the tests' would run as Dense and the loss, which have their own tests."""
-    monkeypatch.setattr(torchnn.functional, "is_faster_unfused", lambda *_: False)
-
-
 @pytest.fixture
-def small_heads_unfused(heads_fused, monkeypatch):
-    monkeypatch.setattr(torchnn.functional, "is_faster_unfused", backends.is_faster_unfused)
+def heads_fused(monkeypatch):
+    fuse_heads(monkeypatch)
 
 
-def take_route(route, monkeypatch):
-    """Makes the ops take this route, and returns the device to put tensors on."""
-    if route == "cuda":
-        return "cuda"
-    if route in ("reference", "eager"):
-        monkeypatch.setattr(backends, "cpu", getattr(backends, route))
-    elif route == "triton":
-        if os.environ.get("TRITON_INTERPRET") != "1":
-            pytest.skip("with a GPU, these cases run on it")
-        pytest.importorskip("triton")
-        monkeypatch.setattr(backends, "cpu", import_module("torchnn.backends.cuda").cuda)
-    else:
-        limit = 0 if route == "library" else ANY_PRODUCT
-        monkeypatch.setattr(backends.cpu, "limits", dict.fromkeys(backends.cpu.limits, limit))
-        if route != "library":
-            _C.use_instruction_set(route)
-    return "cpu"
+@pytest.fixture(params=["as chosen", "fused"])
+def head_route(request, monkeypatch):
+    if request.param == "fused":
+        fuse_heads(monkeypatch)
 
 
 @pytest.fixture(params=ROUTES)
@@ -105,5 +94,7 @@ def instruction_set(request):
 
 
 @pytest.fixture(params=OPS)
-def op(request, plain_device, seed_and_restore):
+def op(request, plain_device, seed_and_restore, monkeypatch):
+    if request.param.endswith("fused"):
+        fuse_heads(monkeypatch)
     return Op(request.param, plain_device)

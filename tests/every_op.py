@@ -4,6 +4,7 @@ from copy import deepcopy
 from functools import partial
 
 import judge
+import pytest
 import torch
 from torch import nn
 from torch.func import functional_call
@@ -34,8 +35,32 @@ class HeadFormula(nn.Module):
         )
 
 
-def converted(twin, make_inputs):
-    return torchnn.convert(deepcopy(twin)), twin, make_inputs
+def as_ours(twin):
+    """The same model made of torchnn's modules. It shares the twin's parameters."""
+    match twin:
+        case nn.Sequential():
+            children = {child: as_ours(child) for child in twin.children()}
+            return torchnn.Sequential(*[children[child] for child in twin])
+        case nn.Linear():
+            dense = torchnn.Dense(twin.in_features, twin.out_features, device="meta")
+            dense.weight, dense.bias = twin.weight, twin.bias
+            return dense
+        case nn.ReLU():
+            return torchnn.ReLU(twin.inplace)
+        case nn.Sigmoid():
+            return torchnn.Sigmoid()
+        case nn.Softmax():
+            return torchnn.Softmax(twin.dim)
+        case nn.MSELoss():
+            return torchnn.SquaredError(reduction=twin.reduction)
+        case nn.CrossEntropyLoss():
+            names = "weight", "ignore_index", "reduction", "label_smoothing"
+            return torchnn.SoftmaxCrossEntropy(**{name: getattr(twin, name) for name in names})
+    return twin
+
+
+def twins(twin, make_inputs):
+    return as_ours(deepcopy(twin)), twin, make_inputs
 
 
 def head(make_inputs, **options):
@@ -69,18 +94,14 @@ def probabilities(n):
 
 EXTRAS = {"label_smoothing": 0.1, "logit_scale": 0.7, "softcap": 2.0, "z_loss": 0.05}
 OPS = {
-    "dense": lambda: converted(nn.Linear(5, 3), rows),
-    "dense 3-d, no bias": lambda: converted(
-        nn.Linear(5, 3, False), lambda n: [torch.randn(n, 2, 5)]
-    ),
-    "relu": lambda: converted(nn.ReLU(), rows),
-    "relu in place": lambda: converted(
-        nn.Sequential(nn.ConstantPad1d(1, 0.5), nn.ReLU(True)), rows
-    ),
-    "sigmoid": lambda: converted(nn.Sigmoid(), rows),
-    "softmax": lambda: converted(nn.Softmax(-1), rows),
+    "dense": lambda: twins(nn.Linear(5, 3), rows),
+    "dense 3-d, no bias": lambda: twins(nn.Linear(5, 3, False), lambda n: [torch.randn(n, 2, 5)]),
+    "relu": lambda: twins(nn.ReLU(), rows),
+    "relu in place": lambda: twins(nn.Sequential(nn.ConstantPad1d(1, 0.5), nn.ReLU(True)), rows),
+    "sigmoid": lambda: twins(nn.Sigmoid(), rows),
+    "softmax": lambda: twins(nn.Softmax(-1), rows),
     "step": lambda: (torchnn.Step(), Formula(judge.step), rows),
-    "squared error": lambda: converted(nn.MSELoss(), pair),
+    "squared error": lambda: twins(nn.MSELoss(), pair),
     "categorical": lambda: (
         torchnn.CategoricalCrossEntropy(),
         Formula(judge.categorical_cross_entropy),
@@ -91,20 +112,31 @@ OPS = {
         Formula(partial(judge.categorical_cross_entropy, reduction="none")),
         lambda n: [probabilities(n)[0], torch.rand(n, 5)],
     ),
-    "loss": lambda: converted(nn.CrossEntropyLoss(), labelled),
-    "loss, maps": lambda: converted(nn.CrossEntropyLoss(torch.rand(5), reduction="none"), maps),
-    "loss, soft": lambda: converted(nn.CrossEntropyLoss(torch.rand(5), label_smoothing=0.1), soft),
+    "loss": lambda: twins(nn.CrossEntropyLoss(), labelled),
+    "loss, maps": lambda: twins(nn.CrossEntropyLoss(torch.rand(5), reduction="none"), maps),
+    "loss, soft": lambda: twins(nn.CrossEntropyLoss(torch.rand(5), label_smoothing=0.1), soft),
     "loss, extras": lambda: (
         torchnn.SoftmaxCrossEntropy(**EXTRAS),
         Formula(partial(judge.cross_entropy, **EXTRAS)),
         labelled,
     ),
-    "sequential": lambda: converted(
+    "sequential": lambda: twins(
         nn.Sequential(nn.Linear(5, 4), nn.ReLU(), nn.Linear(4, 3, False), nn.Sigmoid()), rows
     ),
     "head": lambda: head(labelled),
     "head, soft": lambda: head(partial(soft, classes=4), reduction="none", **EXTRAS),
 }
+# Heads this small run as Dense and then the loss. The `op` fixture fuses these copies.
+OPS |= {f"{name}, fused": make for name, make in OPS.items() if name.startswith("head")}
+
+
+def only(*prefixes):
+    """Narrows a test's `op` fixture to the ops whose names begin with one of these."""
+    return pytest.mark.parametrize("op", [n for n in OPS if n.startswith(prefixes)], indirect=True)
+
+
+def all_but(*names):
+    return pytest.mark.parametrize("op", [n for n in OPS if n not in names], indirect=True)
 
 
 class Op:

@@ -5,13 +5,22 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 import torch.nn.functional as T
+from torch._decomp import get_decompositions
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 ROOT = Path(__file__).parent.parent
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 REDUCTIONS = ["mean", "sum", "none"]
 INF, NAN = float("inf"), float("nan")
+
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="gone from this torch")
+needs_linear_loss = pytest.mark.skipif(
+    not hasattr(torch.nn, "LinearCrossEntropyLoss"), reason="came with torch 2.13"
+)
 
 
 def cross_entropy(
@@ -56,25 +65,76 @@ def step(x):
     return (x > 0) + 0 * x.nan_to_num(0, 0, 0)
 
 
-def assert_near(got, expected, roundings=1, floor=0.0):
+def largest(tensor):
+    return tensor.detach().abs().nan_to_num(0, 0, 0).max().item() if tensor.numel() else 0.0
+
+
+def assert_near(got, expected, roundings=1, terms=0.0):
     """`got` is `expected` rounded to its dtype, but for the errors of float32 (or float64) sums.
 
-    Those are relative to the largest value, or to `floor` where larger terms have cancelled.
-    Each rounding to half precision beyond the last adds an error of that relative kind too.
+    Those are relative to the largest value. Each rounding to half precision beyond the last adds an
+    error of that kind too. Where terms cancel, the error is relative to their size, `terms`.
+
+    The comparison must be able to fail: it has to reject a zeroed, a negated and a 10% larger or
+    smaller answer, unless underflow or cancellation leaves a twentieth of `expected` in doubt.
     """
     assert got.shape == expected.shape
-    info, finite = torch.finfo(got.dtype), expected[expected.isfinite()]
-    scale = max(floor, finite.abs().max().item() if finite.numel() else 0)
-    sums = 30 * torch.finfo(torch.promote_types(got.dtype, torch.float32)).eps
+    info, scale = torch.finfo(got.dtype), largest(expected)
+    wide = torch.finfo(torch.promote_types(got.dtype, torch.float32))
     # Triton's interpreter truncates to bfloat16, where a GPU rounds.
     rtol = info.eps if is_interpreting() else 0.51 * info.eps
     # Float32 denormals may be flushed to zero; float16's are kept, but have few digits.
     smallest = 4 * torch.finfo(torch.float32).smallest_normal + info.smallest_normal * info.eps
-    atol = scale * (sums + (roundings - 1) * info.eps) + roundings * smallest
+    cancellation = terms * (10 * wide.eps + (roundings > 1) * info.eps)
+    rounding = scale * (30 * wide.eps + (roundings - 1) * info.eps)
+    atol = max(rounding, cancellation) + roundings * smallest
+
+    # Of the wrong answers, the scaled ones are nearest, and they differ most at the largest value.
+    is_noise = cancellation + roundings * smallest > scale / 20
+    assert is_noise or atol + rtol * scale < scale / 10, "a wrong answer would pass"
+
     overflowed = torch.where(expected.abs() > info.max, expected.to(got.dtype).double(), expected)
     torch.testing.assert_close(
         got.detach().double().cpu(), overflowed.cpu(), rtol=rtol, atol=atol, equal_nan=True
     )
+
+
+class Jitter(TorchDispatchMode):
+    """Moves every operand of every op by a random relative amount, as rounding would."""
+
+    # These subtract inside, where no jitter would reach.
+    STEPS = get_decompositions([torch.ops.aten._log_softmax_backward_data])
+
+    def __init__(self, seed, size):
+        super().__init__()
+        self.generator, self.size = torch.Generator().manual_seed(seed), size
+
+    def moved(self, tensor):
+        if not tensor.is_floating_point():
+            return tensor
+        shares = torch.empty(tensor.shape).uniform_(-1, 1, generator=self.generator)
+        return tensor.addcmul(tensor.nan_to_num(0, 0, 0), shares, value=self.size).to(tensor.dtype)
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function in self.STEPS:
+            with self:
+                return self.STEPS[function](*args, **kwargs or {})
+        if not (function.is_view or function._schema.is_mutable):
+            args = tree_map_only(torch.Tensor, self.moved, args)
+        return function(*args, **kwargs or {})
+
+
+def sizes_of_terms(compute, results):
+    """For each of the `results` of `compute()`, the size of the terms that add up to it.
+
+    A sum moves by as much as its terms do, however small it is itself, so jitter measures them.
+    """
+    moves, size = [], 2.0**-30
+    for seed in range(6):
+        with Jitter(seed, size):
+            moved = compute()
+        moves.append([largest(a - b) / size for a, b in zip(moved, results)])
+    return [max(each) for each in zip(*moves)]
 
 
 def is_interpreting():
@@ -100,22 +160,43 @@ def in_float64(arg):
     return copy.double().requires_grad_(arg.requires_grad) if arg.is_floating_point() else copy
 
 
-def check(ours, oracle, *args, upstream=None, roundings=1, floor=0.0):
-    """Values and gradients equal the oracle's, in the first argument's dtype; inputs are kept."""
+def check(ours, oracle, *args, upstream=None, roundings=1, cancels=False, copies=1):
+    """Values and gradients equal the oracle's, in the first argument's dtype; inputs are kept.
+
+    With `cancels`, a result may be far smaller than its terms, and then has their error.
+    The errors of `copies` equal terms add up, where those of unrelated terms partly cancel.
+    """
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
     before = [tensor.detach().clone() for tensor in tensors]
     output, grads, upstream = run_with_grads(ours, args, upstream)
-    expected, expected_grads, _ = run_with_grads(oracle, list(map(in_float64, args)), upstream)
+
+    def exact():
+        output, grads, _ = run_with_grads(oracle, list(map(in_float64, args)), upstream)
+        return output.detach(), *grads
+
+    def compare(sizes):
+        for got, wanted, terms in zip((output, *grads), expected, sizes, strict=True):
+            assert_near(got, wanted, roundings, terms)
+
     assert output.dtype == args[0].dtype
     assert output.device == args[0].device
-    for got, wanted in zip((output, *grads), (expected, *expected_grads), strict=True):
-        assert_near(got, wanted.detach(), roundings, floor)
+    expected = exact()
+    try:
+        compare([0.0] * len(expected))
+    except AssertionError:  # measuring the terms is slow, and most results pass without
+        if not cancels:
+            raise
+        compare([size * copies**0.5 for size in sizes_of_terms(exact, expected)])
     for tensor, copy in zip(tensors, before):
         torch.testing.assert_close(tensor.detach(), copy, rtol=0, atol=0, equal_nan=True)
 
 
 def leaf(*shape, dtype=torch.float32, device="cpu", scale=1.0):
     return (scale * torch.randn(shape)).to(device, dtype).requires_grad_()
+
+
+def every_value(half_dtype):
+    return torch.arange(-(2**15), 2**15).short().view(half_dtype)
 
 
 def labels_for(scores):

@@ -3,7 +3,6 @@
 For fresh installations and emulated processors, where there may be no pytest.
 """
 
-import copy
 import sys
 
 sys.modules["numpy"] = None  # its OpenBLAS may be built for a newer processor
@@ -13,10 +12,17 @@ from torch import nn  # noqa: E402
 
 import torchnn  # noqa: E402
 
-stock = nn.Sequential(nn.Linear(9, 70), nn.ReLU(), nn.Linear(70, 99), nn.Softmax(1), nn.Sigmoid())
-stock = nn.ModuleList([stock, nn.CrossEntropyLoss(label_smoothing=0.1)])
+
+def build(sequential, dense, relu, softmax, sigmoid, loss):
+    torch.manual_seed(0)
+    model = sequential(dense(9, 70), relu(), dense(70, 99), softmax(1), sigmoid())
+    return model, loss(label_smoothing=0.1)
+
+
+stock = nn.Sequential, nn.Linear, nn.ReLU, nn.Softmax, nn.Sigmoid, nn.CrossEntropyLoss
+ours = torchnn.Sequential, torchnn.Dense, torchnn.ReLU, torchnn.Softmax, torchnn.Sigmoid
 x, labels, results = torch.randn(200, 9), torch.randint(99, (200,)), []
-for model, criterion in torchnn.convert(copy.deepcopy(stock)), stock:
+for model, criterion in build(*ours, torchnn.SoftmaxCrossEntropy), build(*stock):
     loss = criterion(model(x), labels)
     results.append((loss, torch.autograd.grad(loss, model.parameters())))
 torch.testing.assert_close(*results)

@@ -97,7 +97,7 @@ def test_the_reference_checks_labels_too(label):
         loss(torch._neg_view(X), Y.masked_fill(Y == 1, label))
 
 
-def test_a_head_with_no_features_checks_labels():
+def test_a_head_with_no_features_checks_labels(head_route):
     with pytest.raises(IndexError, match="target 5 at index 2 is out of range for 5 classes"):
         F.dense_cross_entropy(X[:, :0], W[:, :0], Y + 3)
 

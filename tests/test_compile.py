@@ -4,8 +4,8 @@ from importlib import import_module
 
 import pytest
 import torch
-from every_op import Op, scalar, with_grads
-from judge import python
+from every_op import Op, as_ours, scalar, with_grads
+from judge import needs_jit, python
 from torch import func, nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
@@ -184,7 +184,7 @@ def test_export(op, strict):
         lambda module, inputs: torch.fx.symbolic_trace(module),
         lambda module, inputs: make_fx(module)(*inputs),
         lambda module, inputs: make_fx(module, pre_dispatch=True)(*inputs),
-        lambda module, inputs: torch.jit.trace(module, inputs),
+        pytest.param(lambda module, inputs: torch.jit.trace(module, inputs), marks=needs_jit),
     ],
     ids=["symbolic_trace", "make_fx", "pre_dispatch", "jit.trace"],
 )
@@ -196,19 +196,18 @@ def test_other_tracers(op, trace):
 def test_flop_counter():
     twin = nn.Sequential(nn.Linear(5, 7), nn.ReLU(), nn.Linear(7, 3))
     counts = []
-    for _ in range(2):
+    for model in as_ours(twin), twin:
         with FlopCounterMode(display=False) as counter:
-            twin(torch.randn(4, 5)).sum().backward()
+            model(torch.randn(4, 5)).sum().backward()
         counts.append(counter.get_total_flops())
-        torchnn.convert(twin)
-    assert counts[0] == counts[1]
+    assert counts[0] == counts[1] > 0
 
 
 def test_onnx(tmp_path):
     import onnxruntime
 
     layers = nn.Linear(6, 9), nn.ReLU(), nn.Linear(9, 9), nn.Sigmoid(), nn.Linear(9, 3)
-    model = torchnn.convert(nn.Sequential(*layers, nn.Softmax(1))).eval()
+    model = as_ours(nn.Sequential(*layers, nn.Softmax(1))).eval()
     path, x = tmp_path / "classifier.onnx", torch.randn(11, 6)
     torch.onnx.export(model, (x[:4],), path, input_names=["x"], dynamic_shapes=[{0: "batch"}])
     [output] = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})

@@ -8,7 +8,7 @@ from itertools import product
 
 import pytest
 import torch
-from every_op import OPS, Op, scalar, with_grads
+from every_op import OPS, Op, all_but, as_ours, only, scalar, with_grads
 from torch import func
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import gradcheck, gradgradcheck
@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import torchnn
 
 
-def test_the_table_has_every_function(plain_device, monkeypatch):
+def test_the_table_has_every_function(plain_device, heads_fused, monkeypatch):
     seen, apply = set(), torchnn.ops.Function.apply.__func__
     spy = classmethod(lambda cls, *args: seen.add(cls.__name__) or apply(cls, *args))
     monkeypatch.setattr(torchnn.ops.Function, "apply", spy)
@@ -79,9 +79,8 @@ def test_without_gradients(op, mode):
     op.agree(lambda function: with_grads(function, op.args))
 
 
-@pytest.mark.parametrize("name", [n for n in OPS if n.startswith(("dense", "loss", "head"))])
-def test_the_output_may_be_changed_in_place(name, plain_device):
-    op = Op(name, plain_device)
+@only("dense", "loss", "head")
+def test_the_output_may_be_changed_in_place(op):
     for x in op.args[0], op.args[0].as_subclass(Tagged):
         args = [x, *op.args[1:]]
         op.agree(lambda function, args=args: with_grads(lambda *a: function(*a).mul_(2), args))
@@ -197,7 +196,7 @@ def test_autocast(op, autocast_dtype, is_input_half):
     op.agree(step, rtol=tolerance, atol=tolerance)
 
 
-def test_grad_scaler(plain_device):
+def test_grad_scaler(plain_device, head_route):
     op = Op("head", plain_device, torch.float32)
 
     def train(module):
@@ -299,11 +298,8 @@ def test_a_subclass_that_wraps_tensors(op):
 
 
 # The twins of the others refuse sparse input themselves.
-@pytest.mark.parametrize(
-    "name", sorted(set(OPS) - {"dense 3-d, no bias", "relu in place", "sigmoid"})
-)
-def test_sparse_input(name, plain_device):
-    op = Op(name, plain_device)
+@all_but("dense 3-d, no bias", "relu in place", "sigmoid")
+def test_sparse_input(op):
     x, *rest = (arg.detach() for arg in op.args)
     if op.name in ("dense", "relu", "sequential"):
         torch.testing.assert_close(op.ours(x.to_sparse(), *rest).to_dense(), op.twin(x, *rest))
@@ -373,7 +369,7 @@ def test_saved_tensor_hooks_may_change_strides(op):
 def test_expanded_weights(plain_device):
     model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.ReLU(), torch.nn.Linear(4, 2))
     x, results = torch.randn(5, 3, device=plain_device), []
-    for each in model.to(plain_device), torchnn.convert(copy.deepcopy(model)):
+    for each in model.to(plain_device), as_ours(copy.deepcopy(model)):
         scalar(call_for_per_sample_grads(each)(x)).backward()
         results.append([parameter.grad_sample for parameter in each.parameters()])
     torch.testing.assert_close(*results)

@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
+from every_op import as_ours
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -150,9 +151,7 @@ def layers():
 
 
 def save(mesh, folder):
-    checkpoint.save(
-        fully_shard(torchnn.convert(layers()), mesh=mesh).state_dict(), checkpoint_id=folder
-    )
+    checkpoint.save(fully_shard(as_ours(layers()), mesh=mesh).state_dict(), checkpoint_id=folder)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -160,7 +159,7 @@ def test_a_sharded_checkpoint_loads_in_one_process(on_both_ranks, tmp_path):
     on_both_ranks(save, folder=tmp_path)
     torch.manual_seed(0)
     expected = layers().state_dict()
-    for model in layers(), torchnn.convert(layers()):
+    for model in layers(), as_ours(layers()):
         checkpoint.load(model.state_dict(), checkpoint_id=tmp_path)
         assert_close(model.state_dict(), expected)
 
@@ -170,7 +169,7 @@ def test_a_sharded_checkpoint_loads_in_one_process(on_both_ranks, tmp_path):
 
 def column_then_row(mesh):
     alone, plan = layers(), {"0": ColwiseParallel(), "2": RowwiseParallel()}
-    model = parallelize_module(torchnn.convert(deepcopy(alone)), mesh, plan)
+    model = parallelize_module(as_ours(deepcopy(alone)), mesh, plan)
     for x in torch.randn(4, 5), torch.randn(2, 3, 5):
         results = []
         for each in model, alone:

@@ -24,7 +24,6 @@ def samples(name, device, dtype):
 
 
 def tiled(tensor, dim, times):
-    """Sums over the result are longer, in the oracle too, so `floor` grows with `times`."""
     repeats = [times if i == dim else 1 for i in range(tensor.dim())]
     return tensor.detach().repeat(repeats).requires_grad_(tensor.requires_grad)
 
@@ -39,7 +38,7 @@ def test_linear(device, dtype, times):
     for sample in samples("linear", device, dtype):
         weight, *bias = (tiled(tensor, 0, times) for tensor in sample.args)
         if weight.dim() == 2:
-            check(F.dense, T.linear, sample.input, weight, *bias, floor=100 * times**0.5)
+            check(F.dense, T.linear, sample.input, weight, *bias, cancels=True, copies=times)
 
 
 @dtypes
@@ -61,12 +60,13 @@ def test_cross_entropy(device, dtype, times):
             tiled(sample.input, dim, times),
             tiled(target, dim, times) if target.is_floating_point() else target,
             None if weight is None else tiled(weight, 0, times),
-            floor=10 * times**0.5,
+            cancels=True,
+            copies=times,
         )
 
 
 @dtypes
-def test_linear_cross_entropy(device, dtype):
+def test_linear_cross_entropy(device, head_route, dtype):
     def call(function, options, x, linear_weight, target, linear_bias, weight):
         return function(x, linear_weight, target, linear_bias=linear_bias, weight=weight, **options)
 
@@ -79,4 +79,4 @@ def test_linear_cross_entropy(device, dtype):
         ours, twin = (
             partial(call, f, options) for f in (F.dense_cross_entropy, T.linear_cross_entropy)
         )
-        check(ours, twin, sample.input, *sample.args, *tensors, floor=1000)
+        check(ours, twin, sample.input, *sample.args, *tensors, cancels=True)

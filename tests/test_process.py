@@ -82,11 +82,10 @@ def test_without_the_private_names_results_are_the_same():
         operator.attrgetter = getter
         assert len(torchnn.internals.missing) > 8
         model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.ReLU(), torch.nn.Linear(4, 2))
-        loss, results = torch.nn.CrossEntropyLoss(), []
+        stock, results = (model, torch.nn.CrossEntropyLoss()), []
         x, y = torch.randn(5, 3), torch.tensor([0, 1, 1, 0, 1])
-        for _ in range(2):
+        for model, loss in stock, (torchnn.Sequential(*model), torchnn.SoftmaxCrossEntropy()):
             results.append(torch.autograd.grad(loss(model(x), y), model.parameters()))
-            torchnn.convert(model), torchnn.convert(loss)
         torch.testing.assert_close(*results)
         """
     )

@@ -6,18 +6,16 @@ TORCHNN_EXAMPLES sets the number of cases a test.
 from functools import partial
 
 import judge
-import pytest
 import torch
 import torch.nn.functional as T
+from cases import JUNK, Case, sizes
 from hypothesis import given
 from hypothesis import strategies as st
-from judge import FLOATS, INF, LAYOUTS, NAN, REDUCTIONS, check, labels_for, restrided
+from judge import FLOATS, NAN, REDUCTIONS, check
 
 import torchnn.functional as F
-from torchnn import _C, backends, ops
+from torchnn import backends, ops
 
-small = st.integers(1, 9)
-sizes = st.one_of(small, st.integers(1, 70), st.sampled_from([127, 128, 257]))
 options = st.fixed_dictionaries(
     {"reduction": st.sampled_from(REDUCTIONS)},
     optional={
@@ -27,49 +25,6 @@ options = st.fixed_dictionaries(
         "z_loss": st.sampled_from([1e-4, 0.1]),
     },
 )
-
-
-class Case:
-    """Draws what every test needs, and then tensors."""
-
-    def __init__(self, data):
-        self.draw = data.draw
-        self.dtype = self.pick(FLOATS)
-        torch.manual_seed(self.draw(st.integers(0, 2**31)))
-        torch.set_num_threads(self.pick([1, 2]))
-        _C.use_instruction_set(self.pick(_C.supported_instruction_sets()))
-
-    def pick(self, choices):
-        return self.draw(st.sampled_from(choices))
-
-    def shape(self):
-        rest = self.draw(st.lists(small, max_size=2))
-        if not rest and self.pick([False, False, True]):
-            return self.draw(small), self.draw(st.integers(2000, 9000))
-        return self.draw(st.integers(0, 70)), self.draw(sizes), *rest
-
-    def tensor(self, *shape, values=torch.randn, junk=(), trainable=None):
-        tensor = values(shape).to(self.dtype)
-        for value in self.draw(st.lists(st.sampled_from(junk), max_size=3)) if junk else ():
-            tensor.view(-1)[torch.randint(max(1, tensor.numel()), ()) :][:1] = value
-        trainable = self.pick([True, True, False]) if trainable is None else trainable
-        return self.strided(tensor.requires_grad_(trainable))
-
-    def strided(self, tensor):
-        return restrided(tensor, self.pick(LAYOUTS))
-
-    def target(self, scores):
-        if self.pick([False, False, True]):
-            return self.tensor(*scores.shape, values=lambda s: (torch.rand(s) + 0.1) / s[1])
-        labels = labels_for(scores)
-        return self.strided(labels.masked_fill(torch.rand(labels.shape) < 0.2, -100))
-
-    def class_weight(self, classes):
-        weight = self.tensor(classes, values=lambda s: torch.rand(s) + 0.1, trainable=False)
-        return self.pick([None, weight])
-
-
-JUNK = (NAN, INF, -INF)
 
 
 @given(st.data(), options)
@@ -85,11 +40,11 @@ def test_softmax_cross_entropy(data, options):
 
     if "z_loss" in options and not logits.isfinite().all():
         logits = logits.detach().nan_to_num(0, 0, 0)  # the oracle's logsumexp has its own NaNs
-    check(partial(F.softmax_cross_entropy, **options), oracle, logits, target, weight, floor=1)
+    check(partial(F.softmax_cross_entropy, **options), oracle, logits, target, weight, cancels=True)
 
 
 @given(st.data(), options)
-def test_dense_cross_entropy(small_heads_unfused, monkeypatch, data, options):
+def test_dense_cross_entropy(head_route, monkeypatch, data, options):
     case = Case(data)
     rows, classes, features = *case.shape()[:2], case.draw(sizes)
     x = case.tensor(rows, features)
@@ -103,8 +58,6 @@ def test_dense_cross_entropy(small_heads_unfused, monkeypatch, data, options):
 
     oracle = partial(judge.dense_cross_entropy, **options)
     monkeypatch.setattr(backends.cpu, "chunk_bytes", case.pick([2000, 50_000, 1 << 26]), False)
-    # The sums run over the classes and the rows, and their errors grow with their length.
-    floor = classes**0.5 + rows * (options["reduction"] != "mean")
     check(
         ours,
         oracle,
@@ -113,8 +66,8 @@ def test_dense_cross_entropy(small_heads_unfused, monkeypatch, data, options):
         target,
         bias,
         case.class_weight(classes),
-        roundings=8,
-        floor=floor,
+        roundings=3,
+        cancels=True,
     )
 
 
@@ -124,7 +77,7 @@ def test_dense(data):
     (rows, inputs, *more), outputs = case.shape(), case.draw(sizes)
     x, weight = case.tensor(*more, rows, inputs, junk=(NAN,)), case.tensor(outputs, inputs)
     bias = case.pick([None, case.tensor(outputs)])
-    check(F.dense, T.linear, x, weight, bias, roundings=2, floor=max(x.numel(), outputs) ** 0.5)
+    check(F.dense, T.linear, x, weight, bias, roundings=2, cancels=True)
 
 
 @given(st.data(), st.lists(st.sampled_from(["none", "sigmoid"]), min_size=1, max_size=4))
@@ -146,7 +99,7 @@ def test_sequential(data, activations):
         return x
 
     ours = partial(ops.SequentialFunction.apply, tuple(activations))
-    check(ours, oracle, *args, roundings=12, floor=1 + rows)
+    check(ours, oracle, *args, roundings=3, cancels=True)
 
 
 @given(st.data())
@@ -154,16 +107,7 @@ def test_softmax(data):
     case = Case(data)
     x = case.tensor(*case.shape(), junk=JUNK)
     dim = case.draw(st.integers(-x.dim(), x.dim() - 1))
-    check(partial(F.softmax, dim=dim), lambda x: x.softmax(dim), x, roundings=3, floor=1)
-
-
-@pytest.mark.parametrize(
-    ("ours", "twin"), [(F.relu, T.relu), (F.sigmoid, torch.sigmoid), (F.step, judge.step)]
-)
-@given(st.data())
-def test_activations(ours, twin, data):
-    case = Case(data)
-    check(ours, twin, case.tensor(*case.shape(), junk=JUNK), roundings=3, floor=1)
+    check(partial(F.softmax, dim=dim), lambda x: x.softmax(dim), x, roundings=2, cancels=True)
 
 
 @given(st.data(), st.sampled_from(REDUCTIONS))

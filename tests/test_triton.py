@@ -4,8 +4,8 @@ import os
 
 import pytest
 import torch
-from conftest import take_route
 from judge import ROOT, check, cross_entropy, labels_for, leaf, python
+from routes import take_route
 
 import torchnn
 from torchnn.functional import softmax_cross_entropy

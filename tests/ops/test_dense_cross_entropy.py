@@ -32,10 +32,10 @@ def ours(x, linear_weight, target, linear_bias=None, weight=None, **options):
     )
 
 
-def check_head(*args, upstream=None, floor=0.0, **options):
+def check_head(*args, upstream=None, cancels=False, **options):
     # Half precision may round the logits and their gradient, as Dense and the loss would.
     oracle = partial(judge.dense_cross_entropy, **options)
-    check(partial(ours, **options), oracle, *args, upstream=upstream, roundings=4, floor=floor)
+    check(partial(ours, **options), oracle, *args, upstream=upstream, roundings=4, cancels=cancels)
 
 
 def operands(batch=(23,), features=9, classes=70, **kind):
@@ -47,7 +47,7 @@ def operands(batch=(23,), features=9, classes=70, **kind):
 @pytest.mark.parametrize("rows", [5, 1000], ids=["chunks", "whole"])
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_targets_and_options(loss_device, chunks_of, dtype, reduction, rows):
+def test_targets_and_options(head_route, loss_device, chunks_of, dtype, reduction, rows):
     chunks_of(rows)
     x, linear_weight, labels, bias = operands((13,), dtype=dtype, device=loss_device)
     weight, ignoring = torch.rand(70).to(x.detach()), labels.masked_fill(labels % 3 == 0, -100)
@@ -57,7 +57,7 @@ def test_targets_and_options(loss_device, chunks_of, dtype, reduction, rows):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_large_enough_for_blocks_and_threads(device, chunks_of, dtype):
+def test_large_enough_for_blocks_and_threads(head_route, device, chunks_of, dtype):
     chunks_of(70)
     args = operands((150,), 270, 1100, dtype=dtype, device=device)
     check_head(*args)
@@ -67,26 +67,26 @@ def test_large_enough_for_blocks_and_threads(device, chunks_of, dtype):
 
 @pytest.mark.parametrize("batch", [(), (1,), (0,), (3, 4), (2, 0), (2, 3, 2)], ids=str)
 @pytest.mark.parametrize("reduction", ["sum", "none"])
-def test_any_rank(device, batch, reduction):
+def test_any_rank(head_route, device, batch, reduction):
     x, linear_weight, labels, bias = operands(batch, device=device)
     for target in labels, labels.int(), nn.functional.one_hot(labels, 70).bool():
         check_head(x, linear_weight, target, bias, reduction=reduction)
 
 
 @pytest.mark.parametrize(("features", "classes"), [(0, 4), (1, 4), (4, 1)])
-def test_degenerate_layers(device, features, classes):
+def test_degenerate_layers(head_route, device, features, classes):
     check_head(*operands((5,), features, classes, device=device))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
-def test_strides(device, chunks_of, layout):
+def test_strides(head_route, device, chunks_of, layout):
     chunks_of(7)
     for batch in (23,), (4, 5):
-        check_head(*[restrided(t, layout) for t in operands(batch, device=device)], floor=0.1)
+        check_head(*[restrided(t, layout) for t in operands(batch, device=device)], cancels=True)
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
-def test_every_frozen_mix(device, chunks_of, reduction):
+def test_every_frozen_mix(head_route, device, chunks_of, reduction):
     chunks_of(10)
     x, linear_weight, _, bias = operands(device=device)
     tensors = x, linear_weight, torch.rand(23, 70, device=device), bias, torch.rand_like(bias)
@@ -96,7 +96,7 @@ def test_every_frozen_mix(device, chunks_of, reduction):
         )
 
 
-def test_any_upstream(device, chunks_of):
+def test_any_upstream(head_route, device, chunks_of):
     chunks_of(4)
     args = operands((6,), device=device)
     check_head(*args, upstream=torch.tensor([0, 2, -1, 0.5, 1, 3]).to(device), reduction="none")
@@ -106,7 +106,7 @@ def test_any_upstream(device, chunks_of):
 
 @pytest.mark.parametrize("counts_rows", [True, False], ids=["compacted", "masked"])
 @pytest.mark.parametrize("ignored", [slice(3, 9), slice(None)], ids=["some", "all"])
-def test_ignored_rows_count_for_nothing(device, monkeypatch, counts_rows, ignored):
+def test_ignored_rows_count_for_nothing(head_route, device, monkeypatch, counts_rows, ignored):
     monkeypatch.setattr(Eager, "can_count_rows", lambda *_: counts_rows)
     x, linear_weight, labels, bias = operands(device=device)
     labels[ignored] = -100
@@ -133,7 +133,7 @@ def products(monkeypatch):
     return seen
 
 
-def test_work_is_only_what_was_asked_for(products):
+def test_work_is_only_what_was_asked_for(heads_fused, products):
     x, linear_weight, labels, _ = operands((200,), 90, 2000)
 
     def count(*args, **options):
@@ -169,7 +169,7 @@ def test_a_chunk_may_take_the_room_of_the_rounded_weight_gradient(needs_weight, 
 
 
 @pytest.mark.parametrize("scale", [1.0, -1.0])
-def test_predictions(loss_device, chunks_of, scale):
+def test_predictions(head_route, loss_device, chunks_of, scale):
     chunks_of(5)
     x, linear_weight, labels, bias = operands((3, 6), device=loss_device)
     labels[1, :4] = -100
@@ -181,7 +181,7 @@ def test_predictions(loss_device, chunks_of, scale):
     assert torch.equal(loss, ours(x, linear_weight, labels, bias, logit_scale=scale))
 
 
-def test_rounding_does_not_pile_up_over_chunks(device, chunks_of):
+def test_rounding_does_not_pile_up_over_chunks(heads_fused, device, chunks_of):
     x, linear_weight, labels, _ = operands((512,), 16, 40, dtype=torch.bfloat16, device=device)
     exact = linear_weight.detach().double().requires_grad_()
     judge.dense_cross_entropy(x.detach().double(), exact, labels).backward()
@@ -193,13 +193,13 @@ def test_rounding_does_not_pile_up_over_chunks(device, chunks_of):
     assert max(errors) < 1.5 * errors[0]
 
 
-def test_float16_gradients_wait_for_the_loss_scale(device):
+def test_float16_gradients_wait_for_the_loss_scale(head_route, device):
     x, linear_weight, labels, _ = operands((8192,), 8, 300, dtype=torch.float16, device=device)
     small = (linear_weight.detach() / 300).requires_grad_()
     check_head(x, small, labels, upstream=torch.tensor(32768.0, device=device))
 
 
-def test_a_bad_label_is_reported_at_its_own_index(chunks_of):
+def test_a_bad_label_is_reported_at_its_own_index(head_route, chunks_of):
     chunks_of(4)
     x, linear_weight, labels, _ = operands()
     labels[0], labels[17] = -100, 70
@@ -208,7 +208,7 @@ def test_a_bad_label_is_reported_at_its_own_index(chunks_of):
 
 
 @pytest.mark.parametrize("probabilities", [False, True])
-def test_a_hook_on_the_layer_is_obeyed(probabilities):
+def test_a_hook_on_the_layer_is_obeyed(head_route, probabilities):
     head = torchnn.DenseCrossEntropy(9, 70, reduction="none")
     x, _, labels, _ = operands((3, 4))
     labels[0, 0] = -100
@@ -223,7 +223,7 @@ def test_a_hook_on_the_layer_is_obeyed(probabilities):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_equals_hugging_face_with_tied_weights_padding_and_accumulation():
+def test_equals_hugging_face_with_tied_weights_padding_and_accumulation(head_route):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     dropouts = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
@@ -247,16 +247,13 @@ def test_equals_hugging_face_with_tied_weights_padding_and_accumulation():
         torch.testing.assert_close(mine.grad, theirs.grad)
 
 
-def test_no_weight_gradient_is_held_for_few_rows_or_under_checkpointing():
+def test_no_weight_gradient_is_held_for_few_rows_or_under_checkpointing(heads_fused):
     assert ours(*operands((40,), 64)).grad_fn.early_grads is not None
     assert ours(*operands((8,), 64)).grad_fn.early_grads is None
     assert checkpoint(ours, *operands((40,), 64), use_reentrant=False).grad_fn.early_grads is None
 
 
-@pytest.mark.parametrize("is_fused", [True, False])
-def test_second_derivatives_do_not_round_the_logits(request, monkeypatch, is_fused):
-    if not is_fused:
-        request.getfixturevalue("small_heads_unfused")
+def test_second_derivatives_do_not_round_the_logits(head_route, monkeypatch):
     monkeypatch.setitem(backends.cpu.limits, torch.bfloat16, ANY_PRODUCT)  # as our kernel does not
     x, linear_weight, labels, _ = operands((64,), 32, dtype=torch.bfloat16)
     loss = ours(8 * x, linear_weight, labels)
@@ -270,7 +267,7 @@ def test_second_derivatives_do_not_round_the_logits(request, monkeypatch, is_fus
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("ignored", [0, 2, 20])
 @pytest.mark.parametrize("reduction", REDUCTIONS)
-def test_small_heads_take_the_unfused_route(small_heads_unfused, ignored, reduction, dtype):
+def test_small_heads_take_the_unfused_route(ignored, reduction, dtype):
     x, linear_weight, labels, bias = operands(dtype=dtype)
     labels[:ignored] = -100
     check_head(x, linear_weight, labels, bias, reduction=reduction, **EVERYTHING)
@@ -283,7 +280,7 @@ def test_small_heads_take_the_unfused_route(small_heads_unfused, ignored, reduct
 
 
 @pytest.mark.parametrize("dtype", FLOATS[2:], ids=str)
-def test_a_small_half_precision_head_has_all_derivatives(small_heads_unfused, dtype):
+def test_a_small_half_precision_head_has_all_derivatives(dtype):
     def derivatives(head, x, linear_weight, labels, bias):
         losses = head(x, linear_weight, labels, bias, reduction="none")
         rows = torch.eye(len(losses), dtype=losses.dtype)
@@ -301,7 +298,7 @@ def test_a_small_half_precision_head_has_all_derivatives(small_heads_unfused, dt
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("frozen", [(0,), (1,), (0, 1)], ids=str)
-def test_a_small_head_saves_only_what_it_needs(small_heads_unfused, monkeypatch, frozen, dtype):
+def test_a_small_head_saves_only_what_it_needs(monkeypatch, frozen, dtype):
     monkeypatch.setitem(backends.cpu.limits, torch.float32, 0)  # half precision has its own limit
     args = [a.detach() if i in frozen else a for i, a in enumerate(operands(dtype=dtype))]
 
@@ -314,14 +311,14 @@ def test_a_small_head_saves_only_what_it_needs(small_heads_unfused, monkeypatch,
     check(then_overwrite, judge.dense_cross_entropy, *args, roundings=4)
 
 
-def test_float16_features_with_a_large_sum_count_as_finite(small_heads_unfused):
+def test_float16_features_with_a_large_sum_count_as_finite():
     x, linear_weight, labels, _ = operands((300,), 90, dtype=torch.float16)
     labels[0] = -100
     with torch.autocast("cpu", torch.float16):
         assert ours(x + 4, linear_weight, labels).grad_fn.name().startswith("SoftmaxCrossEntropy")
 
 
-def test_a_nan_in_the_weight_spares_ignored_rows(small_heads_unfused):
+def test_a_nan_in_the_weight_spares_ignored_rows(head_route):
     x, linear_weight, labels, _ = operands()
     labels[1], linear_weight.data[0, 0] = -100, NAN
     assert not torch.autograd.grad(ours(x, linear_weight, labels), x)[0][1].any()

@@ -29,7 +29,7 @@ def test_every_dim(device, shape, dtype):
 def test_strides(device, shape, layout):
     x = restrided(leaf(*shape, device=device), layout)
     for dim in range(len(shape)):
-        check_softmax(x, dim, upstream=restrided(torch.randn_like(x), layout), floor=0.1)
+        check_softmax(x, dim, upstream=restrided(torch.randn_like(x), layout), cancels=True)
 
 
 @pytest.mark.parametrize("classes", [5, 9000])

@@ -1,0 +1,20 @@
+import pytest
+import torch
+from activation import Activation
+from judge import FLOATS, INF, NAN
+
+import torchnn.functional as F
+
+
+class TestSigmoid(Activation):
+    ours, twin = staticmethod(F.sigmoid), staticmethod(torch.sigmoid)
+    roundings = 4
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
+def test_sigmoid_is_accurate_in_both_tails(device, dtype):
+    x = torch.cat([torch.linspace(-87, 87, 20_001), torch.tensor([-INF, INF, NAN, -1e30])])
+    got, eps = F.sigmoid(x.to(device, dtype)).cpu(), torch.finfo(dtype).eps
+    torch.testing.assert_close(
+        got.double(), x.double().sigmoid(), rtol=6 * eps, atol=0, equal_nan=True
+    )
