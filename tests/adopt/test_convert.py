@@ -1,0 +1,210 @@
+"""What `convert`, `revert` and `explain` do to a model."""
+
+import copy
+import io
+import pickle
+import weakref
+
+import pytest
+import torch
+from adoption import assert_same, is_ours, mlp
+from judge import leaf, needs_linear_loss
+from torch import nn
+
+import torchnn
+from torchnn import convert, explain, revert
+
+LABELS = torch.tensor([0, 2, 1, -100, 2, 0])
+# Each kind of module that `convert` takes, and what it needs beside an input of shape (6, 4).
+KINDS = [
+    pytest.param(lambda: nn.Linear(4, 3), (), id="Linear"),
+    pytest.param(nn.ReLU, (), id="ReLU"),
+    pytest.param(nn.Sigmoid, (), id="Sigmoid"),
+    pytest.param(lambda: nn.Softmax(1), (), id="Softmax"),
+    pytest.param(mlp, (), id="Sequential"),
+    pytest.param(nn.MSELoss, (torch.ones(6, 4),), id="MSELoss"),
+    pytest.param(lambda: nn.CrossEntropyLoss(torch.rand(4)), (LABELS,), id="CrossEntropyLoss"),
+    pytest.param(
+        lambda: nn.LinearCrossEntropyLoss(4, 3, bias=True, label_smoothing=0.1),
+        (LABELS,),
+        id="LinearCrossEntropyLoss",
+        marks=needs_linear_loss,
+    ),
+]
+every_kind = pytest.mark.parametrize(("make", "rest"), KINDS)
+
+
+def attributes(model):
+    return [
+        {key: copy.copy(value) if isinstance(value, dict) else value for key, value in each}
+        for each in (vars(module).items() for module in model.modules())
+    ]
+
+
+def saved_and_loaded(model):
+    torch.save(model, stream := io.BytesIO())
+    return torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
+
+
+def replica(module):
+    """What `DataParallel` makes for each device."""
+    result = module._replicate_for_data_parallel()
+    for name, child in module._modules.items():
+        result._modules[name] = replica(child)
+    for name, parameter in module._parameters.items():
+        setattr(result, name, None if parameter is None else parameter.clone())
+    return result
+
+
+def shallow_copy(module):
+    result = copy.copy(module)
+    result._modules = {name: shallow_copy(child) for name, child in module._modules.items()}
+    result._parameters = copy.deepcopy(module._parameters)
+    return result
+
+
+COPIES = {
+    "deepcopy": copy.deepcopy,
+    "pickle": lambda model: pickle.loads(pickle.dumps(model)),
+    "torch.save": saved_and_loaded,
+    "copy": shallow_copy,
+    "replica": replica,
+}
+
+
+@every_kind
+def test_ours_runs_until_reverted(always_pays, make, rest):
+    model, x = make(), leaf(6, 4)
+    before, expected, text = attributes(model), model(x, *rest), repr(model)
+    for _ in range(2):
+        assert convert(model) is model and "forward" in vars(model) and repr(model) == text
+        assert is_ours(model(x, *rest))
+        torch.testing.assert_close(model(x, *rest), expected)
+    for _ in range(2):
+        assert revert(model) is model and not is_ours(model(x, *rest))
+        assert attributes(model) == before and b"torchnn" not in pickle.dumps(model)
+
+
+@every_kind
+def test_arguments_may_be_named(either_route, make, rest):
+    arguments = dict(zip(["input", "target"], [leaf(6, 4), *rest]))
+    assert_same(lambda convert: convert(make())(**arguments))
+
+
+@every_kind
+@pytest.mark.parametrize("duplicate", COPIES.values(), ids=COPIES)
+def test_a_copy_uses_its_own_state(either_route, make, rest, duplicate):
+    def program(convert):
+        original = convert(make())
+        other, x = duplicate(original), leaf(6, 4)
+        for parameter in original.parameters():
+            parameter.data.zero_()
+        original.dim, original.reduction, original.inplace = 0, "none", True
+        return other(x, *rest), revert(other)(x, *rest)
+
+    assert_same(program)
+
+
+@every_kind
+@pytest.mark.parametrize("how", ["deepcopy", "pickle", "torch.save"])
+def test_a_copy_stays_converted(always_pays, make, rest, how):
+    original = convert(make())
+    other = COPIES[how](original)
+    revert(original)
+    assert is_ours(other(leaf(6, 4), *rest))
+
+
+@every_kind
+def test_options_changed_later_are_obeyed(either_route, make, rest):
+    def program(convert):
+        model = convert(make())
+        model(leaf(6, 4), *rest)
+        model.dim, model.reduction, model.label_smoothing, model.ignore_index = 0, "none", 0.3, 2
+        return model(leaf(6, 4), *[tensor.clamp_min(0) for tensor in rest])
+
+    assert_same(program)
+
+
+def test_a_model_is_freed_with_its_last_reference(either_route):
+    model = convert(mlp())
+    model(leaf(6, 4))
+    weight = weakref.ref(model[0].weight)
+    del model
+    assert weight() is None
+
+
+def test_classes_parameters_ties_and_hooks_are_kept(either_route):
+    shared, seen = nn.Linear(4, 4), []
+    model = nn.Sequential(shared, nn.ReLU(), shared, nn.Linear(4, 4), nn.Softmax(1)).eval()
+    model[3].weight = shared.weight
+    model[1].register_forward_hook(lambda *_: seen.append("hook"))
+    optimizer, parameters = torch.optim.SGD(model.parameters(), 1.0), list(model.parameters())
+    x, before = torch.randn(2, 4), shared.weight.detach().clone()
+    expected, keys = model(x), list(model.state_dict())
+    classes = [(type(module), type(module).forward) for module in model.modules()]
+
+    convert(convert(model))
+    assert classes == [(type(module), type(module).forward) for module in model.modules()]
+    assert list(model.state_dict()) == keys and not model.training
+    assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
+    output = model(x)
+    torch.testing.assert_close(output, expected)
+    output[0, 0].backward()
+    optimizer.step()
+    assert seen == ["hook", "hook"] and not torch.equal(model[3].weight, before)
+
+
+class Mine(nn.Linear):
+    pass
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        Mine(2, 2),
+        nn.LazyLinear(2),
+        nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)),
+        nn.Conv2d(1, 1, 1),
+        torchnn.Dense(2, 2),
+    ],
+    ids=lambda module: type(module).__name__,
+)
+def test_other_types_are_left_alone(module):
+    assert "forward" not in vars(convert(module))
+
+
+@pytest.mark.parametrize("is_set_first", [True, False])
+def test_a_forward_of_the_users_is_left_alone(either_route, is_set_first):
+    model = mlp() if is_set_first else convert(mlp())
+    model[1].forward, x = torch.tanh, leaf(6, 4)
+    expected = model[2:](model[0](x).tanh())
+    for change in convert, revert:
+        torch.testing.assert_close(change(model)(x), expected)
+        assert model[1].forward is torch.tanh
+
+
+def test_converting_again_takes_in_new_modules(always_pays):
+    model = convert(nn.ModuleList([nn.Linear(4, 4)]))
+    model.append(nn.Linear(4, 4))
+    assert [is_ours(layer(leaf(6, 4))) for layer in model] == [True, False]
+    assert all(is_ours(layer(leaf(6, 4))) for layer in convert(model))
+
+
+def test_explain_has_a_row_for_each_kind_and_outcome(always_pays):
+    model = nn.Sequential(nn.Conv2d(1, 1, 1), *[nn.Linear(4, 4) for _ in range(38)])
+    model[1].forward = torch.tanh
+    before = attributes(convert(model))
+    rows = [(row.split(), row) for row in explain(model).splitlines()]
+
+    def count(name, number, outcome):
+        return sum(name in words and number in words and outcome in row for words, row in rows)
+
+    assert count("Linear", "37", "sped up") == count("Linear", "1", "left") == 1
+    assert count("Conv2d", "1", "left") == 1
+    assert len(rows) < 10 and attributes(model) == before
+
+
+@pytest.mark.parametrize("function", [convert, revert, explain])
+def test_only_modules_are_taken(function):
+    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got dict"):
+        function({})
