@@ -6,6 +6,7 @@ TORCHNN_EXAMPLES sets the number of programs, in fours.
 import copy
 import pickle
 from contextlib import nullcontext
+from itertools import chain
 from types import SimpleNamespace
 
 import pytest
@@ -106,7 +107,9 @@ MISTAKES = {
 }
 LOSSES = ["none", "squared", "labels", "probabilities"]
 LOSSES += ["linear"] * hasattr(nn, "LinearCrossEntropyLoss")
-STEPS = ["backward", "double backward", "optimizer step", "forward", "evaluate"]
+STEPS = [["backward"], ["double backward"], ["backward", "optimizer step", "forward"], ["evaluate"]]
+# PyTorch allows this only if backward needs none of the parameters.
+STALE_STEP = ["backward", "optimizer step"]
 
 
 def pick(*choices):
@@ -141,7 +144,7 @@ programs = st.builds(
     reduction=pick(*REDUCTIONS),
     has_options=st.booleans(),
     mistake=mostly("none", pick(*MISTAKES)),
-    steps=st.lists(pick(*STEPS), max_size=3),
+    steps=st.lists(pick(*STEPS, *STEPS, STALE_STEP), max_size=3),
 )
 
 
@@ -199,7 +202,7 @@ def prepare(p, convert):
 
 def execute(p, model, criterion, target, leaves):
     """Takes the program's steps, and adds all that they show to SEEN."""
-    for step in "forward", *p.steps, "backward":
+    for step in "forward", *chain(*p.steps), "backward":
         if step in ("forward", "evaluate"):
             autocast = torch.autocast("cpu", torch.bfloat16, enabled=p.autocast)
             with autocast, torch.set_grad_enabled(step == "forward"):
