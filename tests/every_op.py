@@ -180,3 +180,17 @@ def with_grads(function, args):
     output = function(*args)
     leaves = [arg for arg in args if arg.requires_grad]
     return output, torch.autograd.grad(scalar(output), leaves)
+
+
+def second_derivatives(loss, leaves):
+    """For each leaf, the gradients of a penalty on its gradient, with None where autograd has."""
+    results = []
+    for leaf in leaves:
+        [grad] = torch.autograd.grad(loss, leaf, create_graph=True)
+        penalty = grad.square().sum()
+        results.append(
+            torch.autograd.grad(penalty, leaves, retain_graph=True, allow_unused=True)
+            if grad.requires_grad
+            else None
+        )
+    return results

@@ -1,5 +1,6 @@
 """The oracles, which are PyTorch's built-ins in float64, and the comparison with them."""
 
+import math
 import subprocess
 import sys
 import textwrap
@@ -85,7 +86,8 @@ def assert_near(got, expected, roundings=1, terms=0.0):
     rtol = info.eps if is_interpreting() else 0.51 * info.eps
     # Float32 denormals may be flushed to zero; float16's are kept, but have few digits.
     smallest = 4 * torch.finfo(torch.float32).smallest_normal + info.smallest_normal * info.eps
-    cancellation = terms * (10 * wide.eps + (roundings > 1) * info.eps)
+    oracle = 100 * torch.finfo(torch.float64).eps  # its own long sums are not exact either
+    cancellation = terms * (oracle + 10 * wide.eps + (roundings > 1) * info.eps)
     rounding = scale * (30 * wide.eps + (roundings - 1) * info.eps)
     atol = max(rounding, cancellation) + roundings * smallest
 
@@ -197,6 +199,19 @@ def leaf(*shape, dtype=torch.float32, device="cpu", scale=1.0):
 
 def every_value(half_dtype):
     return torch.arange(-(2**15), 2**15).short().view(half_dtype)
+
+
+def denormal_logarithms(dtype):
+    """Numbers whose exponentials run from the least normal number nearly to the least of all."""
+    info = torch.finfo(dtype)
+    top = math.log(info.smallest_normal)
+    return torch.linspace(top + math.log(8 * info.eps), top, 70, dtype=torch.float64).to(dtype)
+
+
+def assert_keeps_denormals(got, expected):
+    info = torch.finfo(got.dtype)
+    spacing = info.smallest_normal * info.eps
+    torch.testing.assert_close(got.detach().double(), expected, rtol=6 * info.eps, atol=2 * spacing)
 
 
 def labels_for(scores):

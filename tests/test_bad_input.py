@@ -35,7 +35,6 @@ TYPE_ERRORS = {
     "ignore_index must be an integer, got float": lambda: loss(X, Y, ignore_index=-100.0),
     "dim must be an integer, got NoneType": lambda: torchnn.Softmax(None),
     "in_features must be an integer, got float": lambda: torchnn.Dense(2.0, 3),
-    "model must be a torch.nn.Module, got dict": lambda: torchnn.convert({}),
 }
 VALUE_ERRORS = {
     r"target must have shape \(4,\) for labels or \(4, 3\) .* got \(3,\)": lambda: loss(X, Y[:3]),
@@ -95,6 +94,69 @@ def test_numpy_scalars_are_numbers():
 def test_the_reference_checks_labels_too(label):
     with pytest.raises(IndexError):
         loss(torch._neg_view(X), Y.masked_fill(Y == 1, label))
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def head(scores, target):
+    return F.dense_cross_entropy(scores, torch.eye(scores.shape[-1]), target)
+
+
+@pytest.fixture(params=["loss", "head", "fused head", "categorical"])
+def criterion(request):
+    if request.param == "fused head":
+        request.getfixturevalue("heads_fused")
+    return {"loss": loss, "categorical": F.categorical_cross_entropy}.get(request.param, head)
+
+
+# Ways to call that keep a kernel from reading the tensors, and so from checking them.
+CALLS = {
+    "plain": lambda f, x, y: f(x, y),
+    "vmap": lambda f, x, y: torch.func.vmap(f)(torch.stack([x, x]), torch.stack([y, y])),
+    "vmap of input": lambda f, x, y: torch.func.vmap(f, (0, None))(torch.stack([x, x]), y),
+    "grad": lambda f, x, y: torch.func.grad(f)(x, y),
+    "subclass": lambda f, x, y: f(x.as_subclass(Tagged), y),
+    "subclass of target": lambda f, x, y: f(x, y.as_subclass(Tagged)),
+}
+every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+NOT_ONE_HOT = [[1, 1, 0], [0, 0, 0], [0, 2, 0], [1, 1, -1]]
+
+
+@every_call
+@pytest.mark.parametrize("label", [-1, 3])
+def test_labels_are_checked_however_they_come(criterion, call, label):
+    for function in criterion, F.accuracy:
+        with pytest.raises(IndexError, match=f"target {label} .*out of range for 3 classes"):
+            call(function, X, Y.masked_fill(Y == 1, label))
+
+
+@every_call
+def test_logits_never_pass_as_probabilities(call):
+    with pytest.raises(ValueError, match="For logits, use softmax_cross_entropy"):
+        call(F.categorical_cross_entropy, torch.tensor([[2.0, -3.0]]), torch.tensor([0]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool], ids=str)
+def test_binary_targets_for_one_column_point_to_a_binary_loss(criterion, dtype):
+    with pytest.raises(ValueError, match="BCEWithLogitsLoss"):
+        criterion(X[:2, :1], torch.tensor([[1], [0]]).to(dtype))
+
+
+def test_binary_labels_for_one_column_point_to_a_binary_loss(criterion):
+    with pytest.raises(IndexError, match="BCEWithLogitsLoss"):
+        criterion(X[:2, :1], torch.tensor([1, 0]))
+
+
+@pytest.mark.parametrize(
+    "row", [*map(torch.tensor, NOT_ONE_HOT), torch.tensor([True, False, True])], ids=str
+)
+def test_an_integer_target_in_the_shape_of_the_scores_must_be_one_hot(criterion, row):
+    target = torch.cat([torch.eye(3, dtype=row.dtype), row[None]])
+    for function in criterion, F.accuracy:
+        with pytest.raises(ValueError, match="one-hot"):
+            function(X, target)
 
 
 def test_a_head_with_no_features_checks_labels(head_route):

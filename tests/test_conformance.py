@@ -8,14 +8,18 @@ from itertools import product
 
 import pytest
 import torch
-from every_op import OPS, Op, all_but, as_ours, only, scalar, with_grads
+from every_op import OPS, Op, all_but, as_ours, only, scalar, second_derivatives, with_grads
+from judge import assert_near
+from routes import take_route
 from torch import func
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import gradcheck, gradgradcheck
 from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
+from torch.overrides import TorchFunctionMode
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import torchnn
 
@@ -51,6 +55,12 @@ def test_gradient_penalty(op):
         return torch.autograd.grad(loss + sum(g.square().sum() for g in grads), op.leaves)
 
     op.agree(penalty)
+
+
+@all_but("step")  # which has no twin
+@pytest.mark.parametrize("reduce", [torch.sum, scalar], ids=["sum", "curved"])
+def test_second_derivatives_are_none_where_the_twins_are(op, reduce):
+    op.agree(lambda function: second_derivatives(reduce(function(*op.args)), op.leaves))
 
 
 def test_second_backward(op):
@@ -373,3 +383,72 @@ def test_expanded_weights(plain_device):
         scalar(call_for_per_sample_grads(each)(x)).backward()
         results.append([parameter.grad_sample for parameter in each.parameters()])
     torch.testing.assert_close(*results)
+
+
+@only("dense", "sequential", "head", "squared", "categorical", "loss")
+def test_long_sums_are_as_accurate_as_the_twins(op):
+    """The mean over equal rows is known exactly, and its rounding errors all go one way."""
+    row = [tensor[:1].detach() for tensor in op.inputs]
+
+    def mean(module, dtype, rows):
+        inputs = [t.to(dtype) if t.is_floating_point() else t for t in row]
+        loss = module.to(dtype)(*[t.expand(rows, *t.shape[1:]).contiguous() for t in inputs]).mean()
+        parameters = list(module.parameters())
+        return loss, *(torch.autograd.grad(loss, parameters) if parameters else ())
+
+    ours, twin = (mean(module, torch.float32, 500_000) for module in (op.module, op.twin_module))
+    for mine, theirs, exact in zip(ours, twin, mean(op.twin_module, torch.float64, 1)):
+        if (mine - exact).norm() > 2 * (theirs - exact).norm():
+            assert_near(mine, exact.detach())
+
+
+@pytest.mark.parametrize("plain_device", ["cpu"])
+def test_bits_do_not_depend_on_threads(op, monkeypatch):
+    take_route(torchnn.build_info()["instruction_set"], monkeypatch)  # our products, not torch's
+    op, results = Op(op.name, op.device, torch.float32), []
+    inputs = op.new_inputs(50_000)
+    upstream = torch.randn_like(op.module(*inputs))
+    for threads in 1, 2, 3:
+        torch.set_num_threads(threads)
+        output = op.module(*inputs)
+        leaves = [inputs[0], *op.module.parameters()]
+        results.append((output, torch.autograd.grad(output, leaves, upstream)))
+    torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
+
+
+class Interrupting(TorchFunctionMode):
+    """Any mode, such as a default device, runs Python inside our calls, where Ctrl-C may land."""
+
+    def __init__(self, calls_left):
+        super().__init__()
+        self.calls_left = calls_left
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.calls_left -= 1
+        if self.calls_left == -1:
+            raise KeyboardInterrupt
+        return function(*args, **kwargs or {})
+
+
+def test_no_interrupt_is_lost(op):
+    op.module(*op.inputs)  # whatever is done only once
+    with Interrupting(10**6) as counter:
+        op.module(*op.inputs)
+    for call in range(10**6 - counter.calls_left):
+        with pytest.raises(KeyboardInterrupt), Interrupting(call):
+            op.module(*op.inputs)
+
+
+@only("dense", "sequential", "head")
+def test_a_dispatch_mode_sees_only_the_gradients_asked_for(op):
+    def flops(function, inputs):
+        loss = function(*op.args).sum()
+        with FlopCounterMode(display=False) as counter:
+            loss.backward(inputs=inputs)
+        return counter.get_total_flops()
+
+    x = op.args[:1]
+    if op.name.endswith("fused"):  # which has its gradients already, or computes the logits again
+        assert flops(op.ours, x) <= 2 * flops(op.twin, x)
+    else:
+        assert flops(op.ours, x) <= flops(op.twin, x) < flops(op.twin, op.leaves)

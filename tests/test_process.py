@@ -110,6 +110,32 @@ def test_kernels_run_in_forked_workers():
 
 
 @linux_only
+def test_a_forked_pool_does_not_hang_after_our_threads_ran():
+    python(
+        code="""
+        import multiprocessing, torch, torchnn, torchnn.functional as F
+        torch.set_num_threads(1)  # torch's own threads do not survive a fork, so start none
+        layers = torchnn.Dense(8, 256), torchnn.ReLU(), torchnn.Dense(256, 256)
+        model, x, y = torchnn.Sequential(*layers), torch.rand(2000, 300), torch.arange(2000) % 300
+        torch.set_num_threads(2)
+        calls = [
+            lambda: model(x[:1, :8]), lambda: F.relu(x), lambda: F.softmax(x),
+            lambda: F.dense(x, x[:300]), lambda: F.softmax_cross_entropy(x, y),
+        ]
+        def ours(i):
+            return calls[i]().flatten()[0].item()
+        def torchs(_):
+            return x.exp().sum().item()
+        expected = [ours(i) for i in range(len(calls))]
+        for work in ours, torchs:
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                got = pool.map_async(work, range(len(calls))).get(timeout=30)
+            assert got == expected if work is ours else min(got) > x.numel()
+        """
+    )
+
+
+@linux_only
 def test_an_impossible_allocation_raises():
     python(
         code="""

@@ -124,7 +124,8 @@ def test_categorical_cross_entropy_and_accuracy(data, reduction):
     p = case.tensor(*case.shape(), values=lambda s: 0.9 * torch.rand(s) + 0.01, junk=(0.0, 1.0))
     target = case.target(p)
     if target.dim() < p.dim():
-        expected = (p.argmax(1) == target)[target != -100].float().mean()
+        predicted = p.argmax(1) if p.shape[1] > 1 else p[:, 0] > 0
+        expected = (predicted == target)[target != -100].float().mean()
         torch.testing.assert_close(F.accuracy(p, target), expected, equal_nan=True)
         target = target.clamp_min(0)
     ours, oracle = (

@@ -25,3 +25,20 @@ def test_accuracy_checks_labels():
     assert accuracy(torch.eye(3), torch.tensor([0, -100, 1])) == 0.5
     with pytest.raises(IndexError, match="target 3 at index 2 is out of range for 3 classes"):
         accuracy(torch.eye(3), torch.tensor([0, -100, 3]))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint8, torch.bool, torch.float32], ids=str)
+@pytest.mark.parametrize("shape", [(4,), (4, 1)], ids=str)
+def test_one_column_holds_binary_logits(plain_device, shape, dtype):
+    scores = torch.tensor([[-5.0], [5.0], [0.1], [-0.1]], device=plain_device)
+    for labels, expected in ([1, 0, 0, 1], 0), ([0, 1, 1, 0], 1), ([1, 1, 1, 0], 0.75):
+        assert (
+            accuracy(scores, torch.tensor(labels).to(plain_device, dtype).view(shape)) == expected
+        )
+
+
+def test_binary_labels_are_ignored_and_checked_like_others():
+    scores = torch.tensor([[-5.0], [5.0], [5.0]])
+    assert accuracy(scores, torch.tensor([0, -100, 0])) == 0.5
+    with pytest.raises(IndexError, match="target 2 at index 1 is out of range"):
+        accuracy(scores, torch.tensor([0, 2, 0]))

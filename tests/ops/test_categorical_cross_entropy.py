@@ -3,6 +3,7 @@ from functools import partial
 import judge
 import pytest
 import torch
+import torch.nn.functional as T
 from judge import FLOATS, LAYOUTS, NAN, REDUCTIONS, check, labels_for, restrided
 
 from torchnn.functional import categorical_cross_entropy
@@ -19,7 +20,9 @@ def test_against_the_formula(device, shape, dtype, reduction):
         partial(f, reduction=reduction)
         for f in (categorical_cross_entropy, judge.categorical_cross_entropy)
     )
-    for target in labels_for(p), labels_for(p).byte(), p.detach() > 0.5:
+    labels = labels_for(p)
+    one_hot = T.one_hot(labels, shape[len(shape) > 1]).movedim(-1, int(len(shape) > 1))
+    for target in labels, labels.byte(), one_hot.bool():
         check(ours, oracle, p, target)
     check(ours, oracle, p, torch.rand_like(p).requires_grad_())
 

@@ -3,7 +3,7 @@ from itertools import product
 import pytest
 import torch
 import torch.nn.functional as T
-from judge import FLOATS, LAYOUTS, NAN, check, leaf, restrided
+from judge import FLOATS, LAYOUTS, NAN, assert_near, check, leaf, restrided
 
 from torchnn import backends
 from torchnn.backends.cpu import ANY_PRODUCT, SMALL_PRODUCT, product_limits
@@ -72,6 +72,12 @@ def test_the_upstream_of_a_sum(device):
         lambda *a: T.linear(*a).sum(),
         *operands(20, 9, 33, device=device),
     )
+
+
+def test_the_bias_gradient_of_ten_million_rows(instruction_set):
+    x, weight, bias = torch.ones(10**7, 2), leaf(1, 2), leaf(1)
+    dense(x, weight, bias).mean().backward()
+    assert_near(bias.grad, torch.ones(1).double())
 
 
 def test_saves_only_what_the_gradients_need():

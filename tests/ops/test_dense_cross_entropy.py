@@ -333,3 +333,44 @@ def test_a_layer_with_its_own_call_is_called():
     head = torchnn.DenseCrossEntropy(9, 70)
     head.linear = Doubled(9, 70)
     torch.testing.assert_close(head(x, labels), judge.cross_entropy(head.linear(x), labels))
+
+
+@pytest.mark.parametrize("ignored", [0, 20_000])
+@pytest.mark.parametrize("rows", [40_000, 50_000], ids=["chunks", "whole"])
+def test_bits_do_not_depend_on_threads(
+    head_route, instruction_set, monkeypatch, chunks_of, rows, ignored
+):
+    monkeypatch.setitem(backends.cpu.limits, torch.float32, ANY_PRODUCT)
+    chunks_of(rows)
+    args, results = operands((50_000,), 4, 7), []
+    args[2][:ignored] = -100
+    for weight in torch.rand(4, 7):
+        for threads in 1, 2:
+            torch.set_num_threads(threads)
+            results.append(judge.run_with_grads(ours, [*args, weight]))
+    torch.testing.assert_close(results[::2], results[1::2], rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantized_weight(head_route):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    x, _, labels, _ = operands()
+    head = torchnn.DenseCrossEntropy(9, 70, bias=True)
+    quantize_(head, Int8WeightOnlyConfig())
+    weight, bias = head.linear.weight, head.linear.bias
+    assert "torchao" in type(weight).__module__
+    expected = judge.dense_cross_entropy(x, weight, labels, bias)
+    torch.testing.assert_close([head(x, labels), ours(x, weight, labels, bias)], [expected] * 2)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_adapter_on_the_layer_trains(head_route):
+    from peft import LoraConfig, get_peft_model
+
+    x, _, labels, _ = operands()
+    config = LoraConfig(r=2, target_modules=["linear"], init_lora_weights=False)
+    head = get_peft_model(torchnn.DenseCrossEntropy(9, 70), config)
+    adapter = [parameter for parameter in head.parameters() if parameter.requires_grad]
+    losses = head(x, labels), judge.cross_entropy(head.linear(x), labels)
+    torch.testing.assert_close(*[(loss, torch.autograd.grad(loss, adapter)) for loss in losses])

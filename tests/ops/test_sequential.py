@@ -4,8 +4,17 @@ from itertools import pairwise, product
 
 import pytest
 import torch
-from every_op import as_ours
-from judge import FLOATS, LAYOUTS, check, leaf, restrided
+from every_op import as_ours, second_derivatives
+from judge import (
+    FLOATS,
+    LAYOUTS,
+    assert_keeps_denormals,
+    check,
+    denormal_logarithms,
+    leaf,
+    needs_jit,
+    restrided,
+)
 from torch import nn
 from torch.func import functional_call
 from torch.nn.utils import parametrize, prune
@@ -71,6 +80,44 @@ def test_every_frozen_mix(device):
         for tensor, is_trainable in zip(tensors, trainable):
             tensor.requires_grad_(is_trainable)
         check_network(twin, tensors[0])
+
+
+@pytest.mark.parametrize("last", [None, nn.ReLU, nn.Sigmoid])
+@pytest.mark.parametrize("hidden", list(product([None, nn.ReLU, nn.Sigmoid], repeat=2)))
+def test_second_derivatives_are_none_where_the_twins_are(hidden, last):
+    twin, x = network([4, 4, 4, 1], [*hidden, last]), leaf(6, 4)
+    leaves = [x, *twin.parameters()]
+    torch.testing.assert_close(
+        *[second_derivatives(model(x).sum(), leaves) for model in (as_ours(twin), twin)]
+    )
+
+
+def test_a_step_between_two_backward_passes():
+    twin, x, results = network([4, 3], [nn.Sigmoid]), torch.randn(6, 4), []
+    for model in as_ours(deepcopy(twin)), twin:
+        optimizer, output = torch.optim.SGD(model.parameters(), 0.1), model(x)
+        for loss in output.sum(), output.square().sum():
+            loss.backward(retain_graph=True)
+            optimizer.step()
+        results.append(list(model.parameters()))
+    torch.testing.assert_close(*results)
+
+
+@needs_jit
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_torchscript_child():
+    twin, x = nn.Sequential(nn.Linear(4, 4), torch.jit.script(nn.Linear(4, 4))), leaf(6, 4)
+    torch.testing.assert_close(as_ours(twin)(x), twin(x))
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:3], ids=str)
+def test_a_fused_sigmoid_keeps_denormals(device, dtype):
+    x, model = (
+        denormal_logarithms(dtype).to(device),
+        torchnn.Sequential(nn.Linear(1, 1, False), nn.Sigmoid()),
+    )
+    nn.init.ones_(model.to(device, dtype)[0].weight)
+    assert_keeps_denormals(model(x[:, None])[:, 0], x.double().exp())
 
 
 def test_other_children_run_between_stretches():

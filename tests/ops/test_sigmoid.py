@@ -1,7 +1,7 @@
 import pytest
 import torch
 from activation import Activation
-from judge import FLOATS, INF, NAN
+from judge import FLOATS, INF, NAN, assert_keeps_denormals, denormal_logarithms
 
 import torchnn.functional as F
 
@@ -18,3 +18,9 @@ def test_sigmoid_is_accurate_in_both_tails(device, dtype):
     torch.testing.assert_close(
         got.double(), x.double().sigmoid(), rtol=6 * eps, atol=0, equal_nan=True
     )
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_denormal_outputs_are_kept(device, dtype):
+    x = denormal_logarithms(dtype).to(device)
+    assert_keeps_denormals(F.sigmoid(x), x.double().exp())
