@@ -3,11 +3,36 @@
 import os
 import shutil
 import sysconfig
+from copy import copy
 from glob import glob
+from pathlib import Path
 
 from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
-from setuptools import setup
+from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+
+
+def translation_units() -> dict[str, str]:
+    """The text of each file that is compiled. The slowest sort first, to keep all cores busy.
+
+    All the ops share one unit for each variant (see csrc/simd/variant.h), so that the code they have
+    in common is compiled once. The runtime shares another, so that pybind11 is parsed once.
+    """
+
+    def includes(pattern: str) -> str:
+        return "".join(f'#include "{Path(name).as_posix()}"\n' for name in sorted(glob(pattern)))
+
+    units = {"module": includes("csrc/runtime/*.cpp")}
+    for real, bits in ("float", 32), ("double", 64):
+        for vector_bytes in 16, 32, 64:
+            units[f"float{bits}_in_{vector_bytes}_bytes"] = (
+                f"#define TORCHNN_REAL {real}\n"
+                f"#define TORCHNN_VECTOR_BYTES {vector_bytes}\n"
+                "#if TORCHNN_VECTOR_BYTES == 16 || defined(__x86_64__)\n"
+                f"{includes('csrc/ops/*.cpp')}"
+                "#endif\n"
+            )
+    return units
 
 
 class BuildExt(build_ext):
@@ -21,6 +46,19 @@ class BuildExt(build_ext):
             )
         super().run()
 
+    def build_extension(self, ext: Extension) -> None:
+        folder = Path(self.build_temp, "units")
+        folder.mkdir(parents=True, exist_ok=True)
+        sources = []
+        for name, text in translation_units().items():
+            source = folder / f"{name}.cpp"
+            if not source.exists() or source.read_text() != text:
+                source.write_text(text)
+            sources.append(str(source))
+        units = copy(ext)
+        units.sources, units.depends = sources, ext.sources + ext.depends
+        super().build_extension(units)
+
 
 ParallelCompile().install()
 setup(
@@ -29,6 +67,7 @@ setup(
             "torchnn._C",
             sorted(glob("csrc/**/*.cpp", recursive=True)),
             depends=sorted(glob("csrc/**/*.h", recursive=True)),
+            include_dirs=["."],
             cxx_std=17,
             # Contraction lets a * b + c be one instruction; Clang would do so only within a line.
             extra_compile_args=["-O3", "-ffp-contract=fast", "-Wall", "-Wextra"],

@@ -1,74 +1,102 @@
-"""The C++ extension. Its tensors must be readable, and their dimensions merge into two or three."""
+"""The C++ extension. Each kernel is documented in its file under csrc/ops.
+
+A kernel takes tensors of any strides. It returns NotImplemented, having done nothing, if a tensor
+is not plain, non-empty CPU memory, or if one of its products is beyond the limits.
+"""
 
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any
 
 from torch import Tensor
 
-from torchnn.options import LossOptions
+# ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss
+_LossOptions = tuple[int, str, float, float, float, float]
+# The first class of a shard of the logits, and the number of classes in all.
+_Shard = tuple[int, int] | None
+_Tensors = Sequence[Tensor | None]
 
 is_amd: bool
 has_bfloat16: bool
 compiler: str
+most_hidden_values: int
 
 def connect(
-    torch: ModuleType, model_tensor: Callable[..., Tensor], parallel_for: int, /
+    torch: ModuleType, template: Callable[..., Tensor], find: Callable[[str], int], /
 ) -> None: ...
 def supported_instruction_sets() -> list[str]: ...
 def use_instruction_set(name: str, /) -> None: ...
 def instruction_set() -> str: ...
+def set_product_limits(float32: int, float64: int, bfloat16: int, float16: int, /) -> None: ...
 
-# Questions about any objects; see csrc/fits.h.
+# Questions about any objects; see csrc/runtime/predicates.h.
 def are_readable(*tensors: object) -> bool: ...
 def are_alike(*tensors: object) -> bool: ...
 def are_rows_and_labels(rows: object, labels: object, /) -> bool: ...
 def are_layers(input: object, /, *parameters: object) -> bool: ...
 
-# Kernels; see csrc/calls.h.
-def check_labels(labels: Tensor, classes: int, ignore_index: int, /) -> int: ...
-def loss(
-    logits: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    options: LossOptions,
-    keep: bool,
-    shard: tuple[int, int] | None,
-    /,
-) -> tuple[Tensor, Tensor | None]: ...
-def loss_backward(
+# Activations.
+def relu(x: Tensor, /) -> Tensor: ...
+def relu_backward(grad: Tensor, y: Tensor, /) -> Tensor: ...
+def sigmoid(x: Tensor, /) -> Tensor: ...
+def sigmoid_backward(grad: Tensor, y: Tensor, /) -> Tensor: ...
+def step(x: Tensor, /) -> Tensor: ...
+def softmax(x: Tensor, dim: int, /) -> Tensor: ...
+def softmax_backward(grad: Tensor, y: Tensor, dim: int, /) -> Tensor: ...
+
+# Sums and products.
+def sum(x: Tensor, /) -> Tensor: ...
+def multiply(out: Tensor, left: Tensor, right: Tensor, addend: Tensor | None, /) -> Tensor: ...
+def dense(x: Tensor, weight: Tensor, bias: Tensor | None, /) -> Tensor: ...
+def dense_backward(
+    grad: Tensor, x: Tensor | None, weight: Tensor | None, needs: Sequence[bool], /
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]: ...
+def sequential(
+    x: Tensor, parameters: _Tensors, activations: Sequence[str], keep: bool, /
+) -> list[Tensor]: ...
+def sequential_backward(
     grad: Tensor,
-    logits: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    options: LossOptions,
-    statistics: Tensor,
-    in_place: bool,
-    shard: tuple[int, int] | None,
+    inputs: _Tensors,
+    weights: _Tensors,
+    gates: _Tensors,
+    activations: Sequence[str],
+    needs: Sequence[bool],
+    input_activation: tuple[str, Tensor | None] | None = None,
     /,
+) -> list[Tensor | None]: ...
+
+# Losses.
+def check_labels(labels: Tensor, classes: int, ignore_index: int, /) -> int: ...
+def squared_error(x: Tensor, target: Tensor, reduction: str, /) -> Tensor: ...
+def squared_error_backward(
+    grad: Tensor, x: Tensor, target: Tensor, reduction: str, /
 ) -> Tensor: ...
-def categorical(p: Tensor, target: Tensor, reduction: str, eps: float, /) -> Tensor: ...
-def categorical_backward(
+def categorical_cross_entropy(
+    p: Tensor, target: Tensor, reduction: str, eps: float, /
+) -> Tensor: ...
+def categorical_cross_entropy_backward(
     grad: Tensor, p: Tensor, target: Tensor, reduction: str, eps: float, /
 ) -> Tensor: ...
-def softmax(input: Tensor, grad: Tensor | None, dim: int, /) -> Tensor: ...
-def map(formula: str, inputs: Sequence[Tensor], scale: float, sums: bool, /) -> Tensor: ...
-def multiply(out: Tensor, left: Tensor, right: Tensor, addend: Tensor | None, /) -> None: ...
-def chain(
-    input: Tensor,
-    parameters: Sequence[Tensor | None],
-    activations: Sequence[str],
-    keep: bool,
-    limits: tuple[int, int],
+def softmax_cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    options: _LossOptions,
+    keep: int,
+    shard: _Shard = None,
     /,
-) -> list[Any] | None: ...
-def chain_backward(
+) -> tuple[Tensor, Tensor | None, Tensor | None]: ...
+def softmax_cross_entropy_backward(
     grad: Tensor,
-    inputs: Sequence[Tensor],
-    parameters: Sequence[Tensor | None],
-    activations: Sequence[str],
-    input_activation: str,
-    needs: Sequence[bool],
-    limits: tuple[int, int],
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    options: _LossOptions,
+    statistics: Tensor,
+    in_place: bool,
+    shard: _Shard = None,
     /,
-) -> list[Tensor | None] | None: ...
+) -> Tensor: ...
+def softmax_cross_entropy_with_gradient(
+    logits: Tensor, target: Tensor, weight: Tensor | None, options: _LossOptions, /
+) -> tuple[Tensor, Tensor]: ...
+def scale_gradient(gradient: Tensor, upstream: Tensor, in_place: bool, /) -> Tensor: ...

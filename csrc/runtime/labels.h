@@ -1,0 +1,46 @@
+// The range checks on class labels and on probabilities.
+#pragma once
+
+#include <cstdio>
+#include <stdexcept>
+#include <string>
+
+#include "matrix.h"
+
+namespace torchnn {
+
+constexpr bool is_class(Index label, Index classes) {
+  return static_cast<std::uint64_t>(label) < static_cast<std::uint64_t>(classes);
+}
+
+constexpr char kBinaryHint[] =
+    ". One column of logits calls for a binary loss, such as torch.nn.BCEWithLogitsLoss.";
+
+// Counts the ignored labels, and throws for the first that is neither a class nor ignored.
+// Python sees an IndexError.
+inline Index check_labels(const Matrix& labels, Index classes, Index ignore_index) {
+  Index ignored = 0;
+  for (Index row = 0; row < labels.rows; ++row) {
+    for (Index col = 0; col < labels.cols; ++col) {
+      const Index label = unaligned(labels.at<Index>(row, col));
+      ignored += label == ignore_index;
+      if (is_class(label, classes) || label == ignore_index) continue;
+      throw std::out_of_range("target " + std::to_string(label) + " at index " +
+                              std::to_string(row * labels.cols + col) + " is out of range for " +
+                              std::to_string(classes) + " classes" +
+                              (classes == 1 && label == 1 ? kBinaryHint : ""));
+    }
+  }
+  return ignored;
+}
+
+// Rounding may take a probability a little beyond [0, 1]. Python sees a ValueError.
+inline void check_probability(double value) {
+  if (-0.01 <= value && value <= 1.01) return;
+  char number[16];
+  std::snprintf(number, sizeof number, "%.3g", value);
+  throw std::invalid_argument("input must hold probabilities, but holds " + std::string(number) +
+                              ". For logits, use softmax_cross_entropy.");
+}
+
+}  // namespace torchnn
