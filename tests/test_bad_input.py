@@ -186,7 +186,9 @@ def test_a_label_changed_after_forward_is_not_followed():
         lambda: ops.SoftmaxCrossEntropyFunction.apply(X, Y, W[:, 0]),
         lambda: ops.SequentialFunction.apply(("tanh",), X, W, None),
         lambda: ops.DenseCrossEntropyFunction.apply(X, W.t(), None, Y),
-        lambda: _C.loss_backward(X[0, 0], X, Y, None, ops.LossOptions(), X[0], False, None),
+        lambda: _C.softmax_cross_entropy_backward(
+            X[0, 0], X, Y, None, ops.LossOptions(), X[0], False, None
+        ),
     ],
 )
 def test_a_function_called_directly_cannot_leave_its_tensors(call):

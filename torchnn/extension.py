@@ -4,7 +4,6 @@ import ctypes
 import os
 from functools import lru_cache
 from math import prod
-from pathlib import Path
 
 import torch
 
@@ -17,13 +16,12 @@ except ModuleNotFoundError as error:
     ) from error
 
 _INSTRUCTION_SETS = ("avx512", "avx2", "default")
-_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
-def _find_parallel_for() -> int:
-    """The address of `torch_parallel_for`, from the stable C interface of torch 2.10 and later."""
-    [library] = Path(torch.__file__).with_name("lib").glob("libtorch_cpu.*")
-    return ctypes.cast(ctypes.CDLL(str(library)).torch_parallel_for, ctypes.c_void_p).value or 0
+def _find(name: str) -> int:
+    """The address of a symbol in torch's libraries, or 0."""
+    symbol = getattr(ctypes.CDLL(torch._C.__file__), name, None)
+    return ctypes.cast(symbol, ctypes.c_void_p).value or 0
 
 
 def _choose_instruction_set() -> str:
@@ -37,9 +35,8 @@ def _choose_instruction_set() -> str:
 
 
 @lru_cache(1024)
-def model_tensor(dtype: torch.dtype | int, *shape: int) -> torch.Tensor:
-    """A tensor with this shape and one element of memory. C++ gives the dtype by its number."""
-    dtype = _DTYPES[dtype] if isinstance(dtype, int) else dtype
+def model_tensor(dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    """A tensor with this shape and one element of memory."""
     stride = int(prod(shape) == 1)  # empty_like would keep the zero strides of one element
     return torch.empty_strided(shape, [stride] * len(shape), dtype=dtype, device="cpu")
 
@@ -56,5 +53,5 @@ def build_info() -> dict[str, str | int]:
 
 if torch.__version__ < "2.10.0.dev":
     raise ImportError(f"torchnn needs torch 2.10 or later, and found {torch.__version__}")
-_C.connect(torch, model_tensor, _find_parallel_for())
+_C.connect(torch, model_tensor, _find)
 _C.use_instruction_set(_choose_instruction_set())

@@ -10,14 +10,14 @@ from torch import Tensor
 from torchnn.backends.eager import Eager
 from torchnn.backends.reference import Grads, Head
 from torchnn.dtypes import COMPUTE_DTYPE
-from torchnn.extension import _C, model_tensor
+from torchnn.extension import _C
 from torchnn.options import LossOptions
 
 # Up to this many multiply-adds a call into a library costs about as much as the arithmetic.
 SMALL_PRODUCT = 1 << 21
 ANY_PRODUCT = 1 << 62
 # Up to this many hidden values a chain holds them all at once, and takes one call each way.
-SMALL_CHAIN = 1 << 18
+SMALL_CHAIN = _C.most_hidden_values
 
 
 def product_limits(instruction_set: str, is_amd: bool, has_bfloat16: bool) -> dict[Any, int]:
@@ -36,11 +36,6 @@ def product_limits(instruction_set: str, is_amd: bool, has_bfloat16: bool) -> di
         dtype: SMALL_PRODUCT if is_faster or instruction_set == "default" else ANY_PRODUCT
         for dtype, is_faster in library_is_faster.items()
     }
-
-
-def _mergeable(tensor: Tensor) -> Tensor:
-    """A tensor whose dimensions the kernels can merge into two or three."""
-    return tensor if tensor.ndim <= 2 else tensor.contiguous()
 
 
 def _is_finite(tensor: Tensor) -> bool:
@@ -64,68 +59,50 @@ def _is_best_whole(head: Head, ignore_index: int, tolerated: int = 0) -> bool:
 class Cpu(Eager):
     limits = product_limits(_C.instruction_set(), _C.is_amd, _C.has_bfloat16)
 
-    # ---- Activations.
-
-    def relu(self, x: Tensor) -> Tensor:
-        return _C.map("relu", (x,), 1.0, False)
-
-    def relu_backward(self, grad: Tensor, y: Tensor) -> Tensor:
-        return _C.map("relu_backward", (grad, y), 1.0, False)
-
-    def sigmoid(self, x: Tensor) -> Tensor:
-        return _C.map("sigmoid", (x,), 1.0, False)
-
-    def sigmoid_backward(self, grad: Tensor, y: Tensor) -> Tensor:
-        return _C.map("sigmoid_backward", (grad, y), 1.0, False)
-
-    def step(self, x: Tensor) -> Tensor:
-        return _C.map("step", (x,), 1.0, False)
-
-    def softmax(self, x: Tensor, dim: int) -> Tensor:
-        return _C.softmax(_mergeable(x), None, dim)
-
-    def softmax_backward(self, grad: Tensor, y: Tensor, dim: int) -> Tensor:
-        return _C.softmax(_mergeable(y), _mergeable(grad), dim)
-
-    # ---- Products. `_C.chain` and its backward give None for what is beyond their limits.
+    relu, relu_backward = _C.relu, _C.relu_backward
+    sigmoid, sigmoid_backward = _C.sigmoid, _C.sigmoid_backward
+    step = _C.step
+    softmax, softmax_backward = _C.softmax, _C.softmax_backward
+    squared_error, squared_error_backward = _C.squared_error, _C.squared_error_backward
+    categorical_cross_entropy = _C.categorical_cross_entropy
+    categorical_cross_entropy_backward = _C.categorical_cross_entropy_backward
 
     def multiply(self, out: Tensor, left: Tensor, right: Tensor, addend: Tensor | None) -> None:
-        limit = self.limits[right.dtype]
-        if left.dtype is right.dtype and left.numel() * out.shape[1] > limit:
+        _C.set_product_limits(*self.limits.values())
+        if _C.multiply(out, left, right, addend) is NotImplemented:
             super().multiply(out, left, right, addend)
-        else:
-            _C.multiply(out, left, right, addend)
 
     def dense(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str = "none"
     ) -> Tensor:
-        limits = self.limits[x.dtype], 0
-        outputs = _C.chain(_mergeable(x), (weight, bias), (activation,), False, limits)
-        return outputs[0] if outputs else super().dense(x, weight, bias, activation)
+        _C.set_product_limits(*self.limits.values())
+        if activation == "none":
+            y = _C.dense(x, weight, bias)
+        elif (y := _C.sequential(x, (weight, bias), (activation,), False)) is not NotImplemented:
+            [y] = y
+        return super().dense(x, weight, bias, activation) if y is NotImplemented else y
 
     def dense_backward(
         self, grad: Tensor, x: Any, weight: Any, needs: Sequence[bool], x_activation: str = "none"
     ) -> Grads:
-        if x is None and weight is None:
-            return super().dense_backward(grad, x, weight, needs)
-        # An operand that no gradient needs is not read, so any tensor of its shape stands in.
-        dtype = (weight if x is None else x).dtype
-        inputs = [
-            model_tensor(dtype, *grad.shape[:-1], weight.shape[1]) if x is None else _mergeable(x)
-        ]
-        matrix = model_tensor(dtype, grad.shape[-1], x.shape[-1]) if weight is None else weight
-        limits = self.limits[dtype], 0
-        return _C.chain_backward(
-            _mergeable(grad), inputs, (matrix, None), ("none",), x_activation, needs, limits
-        ) or super().dense_backward(grad, x, weight, needs, x_activation)
+        _C.set_product_limits(*self.limits.values())
+        if x_activation == "none":
+            grads = _C.dense_backward(grad, x, weight, needs)
+        else:
+            below = x_activation, x
+            grads = _C.sequential_backward(grad, [x], [weight], [None], ["none"], needs, below)
+        if grads is NotImplemented:
+            return super().dense_backward(grad, x, weight, needs, x_activation)
+        return list(grads)
 
     def chain(
         self, x: Tensor, parameters: Sequence[Any], activations: Sequence[str], keep: bool
     ) -> list[Any]:
-        limits = self.limits[x.dtype], SMALL_CHAIN
-        return _C.chain(_mergeable(x), parameters, activations, keep, limits) or super().chain(
-            x, parameters, activations, keep
-        )
+        _C.set_product_limits(*self.limits.values())
+        outputs = _C.sequential(x, parameters, activations, keep)
+        if outputs is NotImplemented:
+            return super().chain(x, parameters, activations, keep)
+        return [*outputs[1:], outputs[0]]
 
     def chain_backward(
         self,
@@ -135,34 +112,13 @@ class Cpu(Eager):
         activations: Sequence[str],
         needs: Sequence[bool],
     ) -> Grads:
-        if grad.ndim > 2:
-            grad, inputs[:] = grad.contiguous(), map(_mergeable, inputs)
-        limits = self.limits[grad.dtype], SMALL_CHAIN
-        return _C.chain_backward(
-            grad, inputs, parameters, activations, "none", needs, limits
-        ) or super().chain_backward(grad, inputs, parameters, activations, needs)
-
-    # ---- Losses.
-
-    def squared_error(self, x: Tensor, target: Tensor, reduction: str) -> Tensor:
-        scale = 1 / x.numel() if reduction == "mean" else 1.0
-        return _C.map("squared_error", (target, x), scale, reduction != "none")
-
-    def squared_error_backward(
-        self, grad: Tensor, x: Tensor, target: Tensor, reduction: str
-    ) -> Tensor:
-        scale = 1 / x.numel() if reduction == "mean" else 1.0
-        return _C.map("squared_error_backward", (grad, target, x), scale, False)
-
-    def categorical_cross_entropy(
-        self, p: Tensor, target: Tensor, reduction: str, eps: float
-    ) -> Tensor:
-        return _C.categorical(p, target, reduction, eps)
-
-    def categorical_cross_entropy_backward(
-        self, grad: Tensor, p: Tensor, target: Tensor, reduction: str, eps: float
-    ) -> Tensor:
-        return _C.categorical_backward(grad, p, target, reduction, eps)
+        _C.set_product_limits(*self.limits.values())
+        grads = _C.sequential_backward(
+            grad, inputs, parameters[::2], [*inputs[1:], None], [*activations[:-1], "none"], needs
+        )
+        if grads is NotImplemented:
+            return super().chain_backward(grad, inputs, parameters, activations, needs)
+        return grads
 
     def loss(
         self,
@@ -173,7 +129,7 @@ class Cpu(Eager):
         keep: bool,
         shard: tuple[int, int] | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        return _C.loss(logits, target, weight, options, keep, shard)
+        return _C.softmax_cross_entropy(logits, target, weight, options, keep, shard)[:2]
 
     def loss_backward(
         self,
@@ -186,7 +142,9 @@ class Cpu(Eager):
         in_place: bool = False,
         shard: tuple[int, int] | None = None,
     ) -> Tensor:
-        return _C.loss_backward(grad, logits, target, weight, options, statistics, in_place, shard)
+        return _C.softmax_cross_entropy_backward(
+            grad, logits, target, weight, options, statistics, in_place, shard
+        )
 
     # ---- The chunked head.
 
