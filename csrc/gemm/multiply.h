@@ -91,10 +91,9 @@ class BlockProduct {
 
  private:
   Index most_depth() const {
-    if (product_.is_plain_sum()) return is_in_place_ ? kSumRun / 2 : kSumRun;
-    if (is_in_place_)
-      return std::clamp(kTileSize / product_.right.cols & -16, Index(16), kBlockDepth);
-    return kBlockDepth << is_paired_;
+    const Index most = product_.is_plain_sum() ? kSumRun : kBlockDepth;
+    if (is_in_place_) return std::clamp(kTileSize / product_.right.cols & -16, Index(16), most);
+    return most << is_paired_;
   }
 
   // `left` is read where it lies, unless it must be converted or its elements are far apart.

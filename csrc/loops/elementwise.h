@@ -184,7 +184,7 @@ struct MapLoops<Function, std::index_sequence<kOutput...>, std::index_sequence<k
 
   // Over contiguous rows of at least one vector, where they lie.
   template <class T>
-  static void over_rows(const Function function, const std::array<Matrix, kOperands>& parts) {
+  static void over_rows(const Function function, const std::array<Matrix, kOperands> parts) {
     const Index last = parts[0].cols - kLanes;
     for (Index row = 0; row < parts[0].rows; ++row) {
       T* const out[] = {parts[kOutput].template at<T>(row, 0)...};
@@ -246,25 +246,32 @@ struct SumLoop<Function, std::index_sequence<kInput...>> {
   Function function;
   double* sums;  // one for each block
 
-  static void over_tiles(const void* erased, const Tile* in, Index rows, Index cols, Index number) {
+  static void over_tiles(const void* erased, const Tile* given, Index rows, Index cols,
+                         Index number) {
     const SumLoop loop = *static_cast<const SumLoop*>(erased);
-    constexpr Index kRun = 16 * kLanes;
+    const Tile in[] = {given[kInput]...};
+    const auto term = [&](Index r, Index c) {
+      return loop.function(load_streaming(in[kInput].at(r, c))...);
+    };
+    // Runs of kRun vectors are added plainly: first along the rows, then down the columns left
+    // over.
+    constexpr Index kRun = 16;
+    const Index whole = cols & -(kRun * kLanes);
     CompensatedSum<Vec> sum;
-    for (Index r = 0; r < rows; ++r) {
-      const Real* const lines[] = {in[kInput].at(r, 0)...};
-      const auto term = [&](Index c) {
-        return loop.function(load_streaming(lines[kInput] + c)...);
-      };
-      Index c = 0;
-      for (; c + kRun <= cols; c += kRun) {
+    for (Index r = 0; whole && r < rows; ++r) {
+      for (Index c = 0; c < whole; c += kRun * kLanes) {
         Vec partial[4] = {};
         TORCHNN_UNROLL
-        for (Index i = 0; i < 16; ++i) partial[i % 4] += term(c + i * kLanes);
+        for (Index i = 0; i < kRun; ++i) partial[i % 4] += term(r, c + i * kLanes);
         sum.add((partial[0] + partial[1]) + (partial[2] + partial[3]));
       }
-      Vec rest{};
-      for (; c < cols; c += kLanes) rest += term(c);
-      sum.add(rest);
+    }
+    for (Index c = whole; c < cols; c += kLanes) {
+      for (Index r = 0; r < rows;) {
+        Vec run{};
+        for (const Index stop = std::min(r + kRun, rows); r < stop; ++r) run += term(r, c);
+        sum.add(run);
+      }
     }
     loop.sums[number] = sum_lanes(sum.total)[0];
   }

@@ -19,10 +19,10 @@ struct Normalizer {
     window.maximum(max, [&](auto at) { return at(z); });
   }
 
-  template <class Part>
-  TORCHNN_INLINE void find_sum(const Part& window, Tile z, Lookahead next) {
+  template <class Part, class... Lookaheads>
+  TORCHNN_INLINE void find_sum(const Part& window, Tile z, Lookaheads... ahead) {
     window.sum(sum, [&](auto at) {
-      next(at);
+      (ahead(at), ...);
       return exp(at(z) - at(max));
     });
   }

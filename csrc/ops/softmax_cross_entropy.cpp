@@ -96,7 +96,8 @@ class SoftmaxLoss : public ClassLoss {
       span.summarize(summary, [&](const auto window, LossSummary& part) {
         const Tile z = fetch_logits(window, scratch[0]);
         weigh_targets(window, labels, z, scratch[1], part);
-        part.find_sum(window, z, window.lookahead(logits_));
+        if (!copy) return part.find_sum(window, z, window.lookahead(logits_));
+        part.find_sum(window, z, window.lookahead(logits_), window.lookahead(copy, 0));
         copy_logits(window);
       });
     }

@@ -29,7 +29,7 @@ struct Exponential {
   Vec power, r, slope;
 };
 
-template <int kShift = 0>
+template <int kShift = 0, bool kPrecise = false>
 TORCHNN_INLINE Exponential split_exp(Vec x) {
   constexpr int kBias = kExponentBias + kShift;
   // At this bound n is -kBias, which makes the power exactly 0. NaN passes through.
@@ -38,7 +38,8 @@ TORCHNN_INLINE Exponential split_exp(Vec x) {
   constexpr Real kRounder = Real(3LL << (kMantissaBits - 1)) + kBias;
   const Vec rounded = x * Real(1.4426950408889634) + kRounder;
   const Vec n = rounded - kRounder;
-  const Vec r = kRoughLn2 ? x - n * Real(0.6931471805599453) : x - n * kLn2High - n * kLn2Low;
+  const Vec r =
+      kRoughLn2 && !kPrecise ? x - n * Real(0.6931471805599453) : x - n * kLn2High - n * kLn2Low;
   // Float: a minimax fit, relative error 3e-9. Double: the Taylor series, 4e-18.
   const Vec slope = kIsDouble ? polynomial(r, {1 / 6227020800., 1 / 479001600., 1 / 39916800.,
                                                1 / 3628800., 1 / 362880., 1 / 40320., 1 / 5040.,
@@ -58,12 +59,14 @@ TORCHNN_INLINE Vec exp(Vec x) {
 // in the normal range, where it has all its digits and is fast. The caller divides it out last.
 constexpr int kExpShift = kIsDouble ? 64 : 32;
 constexpr Real kExpScale = kIsDouble ? 0x1p64 : 0x1p32;
+// With `kPrecise` the error stays near 1 ulp for large |x| too, for one more instruction.
+template <bool kPrecise = false>
 TORCHNN_INLINE Vec scaled_exp(Vec x) {
-  const Exponential e = split_exp<kExpShift>(x);
+  const Exponential e = split_exp<kExpShift, kPrecise>(x);
   return e.power * (e.r * e.slope + 1);
 }
 
-// Any x, within about 3 ulp. Going through e^y - 1 keeps the digits of a small x.
+// tanh x for any x, within about 3 ulp. Going through e^y - 1 keeps the digits of a small x.
 TORCHNN_INLINE Vec fast_tanh(Vec x) {
   const Exponential e = split_exp(2 * minus_abs(x));
   const Vec expm1 = e.power * (e.r * e.slope) + (e.power - 1);
