@@ -15,8 +15,8 @@ from setuptools.command.build_ext import build_ext
 def translation_units() -> dict[str, str]:
     """The text of each file that is compiled. The slowest sort first, to keep all cores busy.
 
-    All the ops share one unit for each variant (see csrc/simd/variant.h), so that the code they have
-    in common is compiled once. The runtime shares another, so that pybind11 is parsed once.
+    All the ops share one unit for each variant (see csrc/simd/variant.h), so that their common
+    code is compiled once. The runtime shares another, so that pybind11 is parsed once.
     """
 
     def includes(pattern: str) -> str:

@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 
 #include "../runtime/parallel.h"
 #include "../simd/tile.h"
@@ -126,6 +127,12 @@ struct Window {
     return tile;
   }
   TORCHNN_INLINE void put(Tile tile, const Stack& stack) const { write(tile, part_of(stack)); }
+  void clear(Tile tile) const {
+    const Index rows = kAlong ? block.size : classes, cols = kAlong ? classes : block.size;
+    // The compiler would clear row by row, which is slow for short rows.
+    if (tile.pitch == cols) return void(std::memset(tile.data, 0, rows * cols * sizeof(Real)));
+    each([tile](auto at) { at.set(tile, Vec{}); });
+  }
   // For this window, or the one that comes `windows` after it.
   TORCHNN_INLINE Lookahead lookahead(const Stack& stack, Index windows = 1) const {
     const Matrix part = block.of(stack).block(0, first_class, block.size, classes);

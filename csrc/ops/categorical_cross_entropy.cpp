@@ -38,7 +38,7 @@ class CategoricalLoss : public ClassLoss {
               for (Index p = 0; p < span.block.size; p += kLanes) {
                 amount.set(p, upstream.from(p) * slope(amount.from(p)));
               }
-              window.each([out](auto at) { at.set(out, Vec{}); });
+              window.clear(out);
               subtract_at_labels(window, labels, out, amount);
             },
             [&](const auto& q) {
