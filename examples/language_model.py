@@ -19,19 +19,17 @@ from torch import Tensor
 from tqdm import trange
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from torchnn.functional import dense_cross_entropy
+import torchnn
 
 
 def fused_loss(model: Any, tokens: Tensor) -> Tensor:
-    hidden = model.base_model(tokens).last_hidden_state
-    layer = model.get_output_embeddings()
-    return dense_cross_entropy(
-        hidden[:, :-1],  # each position predicts the next token
-        layer.weight,
-        tokens[:, 1:],
-        linear_bias=layer.bias,
-        softcap=getattr(model.config, "final_logit_softcapping", None),
+    head = torchnn.DenseCrossEntropy(
+        1, 1, softcap=getattr(model.config, "final_logit_softcapping", None), device="meta"
     )
+    # Given the layer and not just its weight, the head calls any adapter or hook that it has.
+    head.linear = model.get_output_embeddings()
+    hidden = model.get_decoder()(tokens).last_hidden_state
+    return head(hidden[:, :-1], tokens[:, 1:])  # each position predicts the next token
 
 
 def stock_loss(model: Any, tokens: Tensor) -> Tensor:

@@ -8,7 +8,10 @@ from routes import ALWAYS_FUSED, fuse_heads, take_route
 
 import torchnn
 from torchnn import _C
+from torchnn.core import product
 
+# Parallel workers inherit this. Their idle threads would otherwise spin on each other's cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
@@ -46,7 +49,9 @@ def pytest_runtest_setup(item):
 def seed_and_restore():
     torch.manual_seed(0)
     threads, instruction_set = torch.get_num_threads(), _C.instruction_set()
+    limits = dict(product.limits)
     yield
+    product.set_limits(limits)
     torch.set_num_threads(threads)
     _C.use_instruction_set(instruction_set)
 
@@ -69,7 +74,7 @@ def device(request, monkeypatch):
 
 @pytest.fixture(
     params=[
-        *[route for route in ROUTES if route not in ("eager", "library")],
+        *[route for route in ROUTES if route != "library"],
         pytest.param(
             "triton",
             # The interpreter computes with NumPy, which remarks on every infinity.

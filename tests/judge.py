@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as T
+from routes import is_interpreting
 from torch._decomp import get_decompositions
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -137,12 +138,6 @@ def sizes_of_terms(compute, results):
             moved = compute()
         moves.append([largest(a - b) / size for a, b in zip(moved, results)])
     return [max(each) for each in zip(*moves)]
-
-
-def is_interpreting():
-    from torchnn import backends
-
-    return type(backends.cpu).__name__ == "Cuda"
 
 
 def run_with_grads(function, args, upstream=None):

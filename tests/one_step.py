@@ -28,6 +28,6 @@ for model, criterion in build(*ours, torchnn.SoftmaxCrossEntropy), build(*stock)
 torch.testing.assert_close(*results)
 
 info = torchnn.build_info()
-assert torchnn.backends.choose_by_device(x) is torchnn.backends.cpu
+assert torchnn._C.are_readable(x)
 assert sys.argv[1:] in ([], [info["instruction_set"]])
 print("right with", info, "from", torchnn.__path__[0])

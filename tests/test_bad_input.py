@@ -184,7 +184,7 @@ def test_a_label_changed_after_forward_is_not_followed():
         lambda: ops.SoftmaxCrossEntropyFunction.apply(X, Y[:3]),
         lambda: ops.SoftmaxCrossEntropyFunction.apply(X, Y.int()),
         lambda: ops.SoftmaxCrossEntropyFunction.apply(X, Y, W[:, 0]),
-        lambda: ops.SequentialFunction.apply(("tanh",), X, W, None),
+        lambda: ops.SequentialFunction.apply(("swish",), X, W, None),
         lambda: ops.DenseCrossEntropyFunction.apply(X, W.t(), None, Y),
         lambda: _C.softmax_cross_entropy_backward(
             X[0, 0], X, Y, None, ops.LossOptions(), X[0], False, None

@@ -1,7 +1,5 @@
 """Every op under torch.compile, torch.export and the other tracers."""
 
-from importlib import import_module
-
 import pytest
 import torch
 from every_op import Op, as_ours, scalar, with_grads
@@ -153,9 +151,7 @@ class Calls(TorchDispatchMode):
 
 
 def test_opcheck(op, monkeypatch):
-    monkeypatch.setattr(
-        import_module("torchnn.backends.registered"), "TRACING_TENSORS", [torch.Tensor]
-    )
+    monkeypatch.setattr("torchnn.core.kernel.TRACING_TENSORS", (torch.Tensor,))
     with Calls() as calls:
         output = op.ours(*op.args)
         for _ in range(2):  # the head computes its gradients anew the second time

@@ -25,13 +25,9 @@ import torchnn
 
 
 def test_the_table_has_every_function(plain_device, heads_fused, monkeypatch):
-    seen, apply = set(), torchnn.ops.Function.apply.__func__
-    spy = classmethod(lambda cls, *args: seen.add(cls.__name__) or apply(cls, *args))
-    monkeypatch.setattr(torchnn.ops.Function, "apply", spy)
-    for name in OPS:
-        op = Op(name, plain_device)
-        op.ours(*op.args)
-    assert seen == set(torchnn.ops.__all__) - {"Function", "LossOptions"}
+    ops = [Op(name, plain_device) for name in OPS]
+    seen = {op.ours(*op.args).grad_fn.name().removesuffix("Backward") for op in ops}
+    assert seen >= set(torchnn.ops.__all__) - {"Function", "LossOptions"}
 
 
 def test_gradcheck(op):

@@ -30,7 +30,7 @@ from torch.testing import assert_close
 
 import torchnn
 import torchnn.functional as F
-from torchnn import backends
+from torchnn.heads import plan as head_plan
 
 pytestmark = [pytest.mark.distributed, pytest.mark.timeout(180)]
 
@@ -38,7 +38,7 @@ pytestmark = [pytest.mark.distributed, pytest.mark.timeout(180)]
 def serve(rank, store, connection):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
-    backends.cpu.chunk_bytes = 500  # so that small heads go in several chunks
+    head_plan.CHUNK_BYTES = 500  # so that small heads go in several chunks
     limit = timedelta(seconds=60)
     dist.init_process_group("gloo", f"file://{store}", limit, world_size=2, rank=rank)
     mesh = init_device_mesh("cpu", (2,))

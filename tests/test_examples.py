@@ -3,6 +3,7 @@
 import gzip
 import os
 import re
+import runpy
 import struct
 
 import pytest
@@ -74,6 +75,20 @@ def test_language_model(example, tmp_path):
     first, last = figures("loss", printed), figures("to", printed)
     assert last[0] < first[0] and last[0] == pytest.approx(last[1], abs=0.002)
     assert (tmp_path / "tuned" / "model.safetensors").exists()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_language_model_trains_an_adapter_on_the_head():
+    from peft import LoraConfig, get_peft_model
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    example = runpy.run_path(EXAMPLES / "language_model.py")
+    stock = GPT2LMHeadModel(GPT2Config(vocab_size=30, n_embd=16, n_layer=1, n_head=2))
+    config = LoraConfig(r=2, target_modules=["lm_head", "c_attn"], init_lora_weights=False)
+    model, tokens = get_peft_model(stock, config).eval(), torch.randint(30, (2, 9))
+    adapters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    losses = [example[name](model, tokens) for name in ("fused_loss", "stock_loss")]
+    torch.testing.assert_close(*[(loss, torch.autograd.grad(loss, adapters)) for loss in losses])
 
 
 @pytest.mark.distributed

@@ -10,7 +10,8 @@ import torch
 from judge import ROOT, python
 
 import torchnn
-from torchnn import _C, internals
+from torchnn import _C
+from torchnn.core import internals
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses fork or resource limits")
 
@@ -28,8 +29,8 @@ def test_import_leaves_the_heavy_modules_alone():
 
 
 def test_imports_run_one_way():
-    layers = ["__init__", "convert", "sequential", "modules", "functional", "sharding", "checks"]
-    layers += ["ops", "backends", "options", "dtypes", "extension", "internals", "_C"]
+    layers = ["__init__", "adopt", "sequential", "modules", "functional", "ops", "heads", "triton"]
+    layers += ["core", "_C"]
     for path in (ROOT / "torchnn").rglob("*.py"):
         own = path.relative_to(ROOT / "torchnn").parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(path.read_text())):
@@ -72,23 +73,21 @@ def test_every_private_name_exists():
     assert internals.missing == []
 
 
-def test_without_the_private_names_results_are_the_same():
-    python(
-        code="""
-        import operator, torch
-        getter = operator.attrgetter
-        operator.attrgetter = lambda path: getter("nothing_of_the_kind")
+@linux_only
+def test_without_any_one_private_name_results_are_the_same():
+    printed = python(ROOT / "tests" / "without_private_names.py")
+    assert printed.count("right without") > 15
+
+
+def test_import_finds_torchs_libraries_wherever_they_lie(tmp_path):
+    """In an editable torch, they are not beside `torch/__init__.py`."""
+    code = f"""
+        import torch
+        torch.__file__ = {str(tmp_path / "__init__.py")!r}
         import torchnn
-        operator.attrgetter = getter
-        assert len(torchnn.internals.missing) > 8
-        model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.ReLU(), torch.nn.Linear(4, 2))
-        stock, results = (model, torch.nn.CrossEntropyLoss()), []
-        x, y = torch.randn(5, 3), torch.tensor([0, 1, 1, 0, 1])
-        for model, loss in stock, (torchnn.Sequential(*model), torchnn.SoftmaxCrossEntropy()):
-            results.append(torch.autograd.grad(loss(model(x), y), model.parameters()))
-        torch.testing.assert_close(*results)
+        print(torchnn.functional.relu(-torch.ones(1 << 20)).sum().item())
         """
-    )
+    assert float(python(code=code)) == 0
 
 
 @linux_only
@@ -161,13 +160,13 @@ def test_an_interrupt_stops_the_head_after_the_chunk_in_hand():
     python(
         code="""
         import signal, pytest, torch, torchnn
-        from torchnn.backends import cpu
-        cpu.chunk_bytes, loss, chunks = 1 << 16, cpu.loss, []
+        from torchnn.ops.softmax_cross_entropy import softmax_cross_entropy_forward as kernel
+        torchnn.heads.plan.CHUNK_BYTES, loss, chunks = 1 << 16, kernel.cpu, []
         def interrupted(*args):
             chunks.append(signal.raise_signal(signal.SIGINT) if len(chunks) == 2 else None)
             return loss(*args)
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        cpu.loss, head = interrupted, torchnn.DenseCrossEntropy(8, 1000)
+        kernel.cpu, head = interrupted, torchnn.DenseCrossEntropy(8, 1000)
         with pytest.raises(KeyboardInterrupt):
             head(torch.randn(5000, 8), torch.randint(1000, (5000,)))
         assert len(chunks) == 2 and head.linear.weight.grad is None

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from judge import FLOATS, NAN, REDUCTIONS, check
 
 import torchnn.functional as F
-from torchnn import backends, ops
+from torchnn import ops
+from torchnn.heads import plan
 
 options = st.fixed_dictionaries(
     {"reduction": st.sampled_from(REDUCTIONS)},
@@ -57,7 +58,7 @@ def test_dense_cross_entropy(head_route, monkeypatch, data, options):
         )
 
     oracle = partial(judge.dense_cross_entropy, **options)
-    monkeypatch.setattr(backends.cpu, "chunk_bytes", case.pick([2000, 50_000, 1 << 26]), False)
+    monkeypatch.setattr(plan, "CHUNK_BYTES", case.pick([2000, 50_000, 1 << 26]))
     check(
         ours,
         oracle,

@@ -97,4 +97,4 @@ def test_a_function_called_directly_cannot_leave_its_tensors(monkeypatch):
 def test_a_triton_that_cannot_run_gives_way():
     pytest.importorskip("triton")
     with pytest.warns(UserWarning, match="cannot use Triton"):
-        assert torchnn.backends._cuda.__wrapped__() is torchnn.backends.eager
+        assert not torchnn.core.kernel.triton_works.__wrapped__()

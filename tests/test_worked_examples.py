@@ -121,3 +121,44 @@ def test_one_step_of_gradient_descent():
     assert_figures(torch.cat([sums, output]), [2.8, 0.94268], 5e-6)
     assert_figures(weight.grad[0, 0], -0.032423, 5e-7)
     assert_figures((weight - 0.1 * weight.grad)[0, 0], 2.003242, 5e-7)
+
+
+LN3 = 1.0986122886681098
+W = [[1, -1], [2, 0.5]]
+# A function, its arguments, an upstream gradient, and then the output and each gradient.
+DERIVATIONS = [
+    (F.dense, [[1, 2], W, [0, 1]], [1, 2], [[-1, 4], [5, 0], [[1, 2], [2, 4]], [1, 2]]),
+    (F.relu, [[-1, 2]], [3, 3], [[0, 2], [0, 3]]),
+    (F.sigmoid, [[-1, 2]], [3, 3], [[0.269, 0.881], [0.590, 0.315]]),
+    (F.step, [[-1, 2]], [3, 3], [[0, 1], [0, 0]]),
+    (
+        lambda x, w: F.relu(F.dense(x, w, t([0, 1]))),
+        [[1, 2], W],
+        [1, 2],
+        [[0, 4], [4, 1], [[0, 0], [2, 4]]],
+    ),
+    (F.softmax, [[0, LN3]], [1, 0], [[0.25, 0.75], [0.1875, -0.1875]]),
+    (lambda x: F.squared_error(x, t([0, 1])), [[1, 3]], 1, [2.5, [1, 2]]),
+    (
+        lambda p: F.categorical_cross_entropy(p, torch.tensor(1)),
+        [[0.25, 0.75]],
+        1,
+        [0.288, [0, -1.333]],
+    ),
+    (lambda z: F.softmax_cross_entropy(z, torch.tensor(1)), [[0, LN3]], 1, [0.288, [0.25, -0.25]]),
+    (
+        lambda x, w: F.dense_cross_entropy(x, w, torch.tensor(1)),
+        [[1, 2], [[0, 0], [LN3, 0]]],
+        1,
+        [0.288, [-0.275, 0], [[0.25, 0.5], [-0.25, -0.5]]],
+    ),
+]
+
+
+@pytest.mark.parametrize(("function", "args", "upstream", "figures"), DERIVATIONS)
+def test_the_examples_in_the_derivations(function, args, upstream, figures):
+    args = [t(arg).requires_grad_() for arg in args]
+    output = function(*args)
+    results = output, *torch.autograd.grad(output, args, t(upstream))
+    for got, expected in zip(results, figures, strict=True):
+        assert_figures(got, expected, 5e-4)

@@ -4,16 +4,11 @@ A kernel takes tensors of any strides. It returns NotImplemented, having done no
 is not plain, non-empty CPU memory, or if one of its products is beyond the limits.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 from torch import Tensor
-
-# ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss
-_LossOptions = tuple[int, str, float, float, float, float]
-# The first class of a shard of the logits, and the number of classes in all.
-_Shard = tuple[int, int] | None
-_Tensors = Sequence[Tensor | None]
 
 is_amd: bool
 has_bfloat16: bool
@@ -33,70 +28,7 @@ def are_readable(*tensors: object) -> bool: ...
 def are_alike(*tensors: object) -> bool: ...
 def are_rows_and_labels(rows: object, labels: object, /) -> bool: ...
 def are_layers(input: object, /, *parameters: object) -> bool: ...
-
-# Activations.
-def relu(x: Tensor, /) -> Tensor: ...
-def relu_backward(grad: Tensor, y: Tensor, /) -> Tensor: ...
-def sigmoid(x: Tensor, /) -> Tensor: ...
-def sigmoid_backward(grad: Tensor, y: Tensor, /) -> Tensor: ...
-def step(x: Tensor, /) -> Tensor: ...
-def softmax(x: Tensor, dim: int, /) -> Tensor: ...
-def softmax_backward(grad: Tensor, y: Tensor, dim: int, /) -> Tensor: ...
-
-# Sums and products.
-def sum(x: Tensor, /) -> Tensor: ...
-def multiply(out: Tensor, left: Tensor, right: Tensor, addend: Tensor | None, /) -> Tensor: ...
-def dense(x: Tensor, weight: Tensor, bias: Tensor | None, /) -> Tensor: ...
-def dense_backward(
-    grad: Tensor, x: Tensor | None, weight: Tensor | None, needs: Sequence[bool], /
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]: ...
-def sequential(
-    x: Tensor, parameters: _Tensors, activations: Sequence[str], keep: bool, /
-) -> list[Tensor]: ...
-def sequential_backward(
-    grad: Tensor,
-    inputs: _Tensors,
-    weights: _Tensors,
-    gates: _Tensors,
-    activations: Sequence[str],
-    needs: Sequence[bool],
-    input_activation: tuple[str, Tensor | None] | None = None,
-    /,
-) -> list[Tensor | None]: ...
-
-# Losses.
 def check_labels(labels: Tensor, classes: int, ignore_index: int, /) -> int: ...
-def squared_error(x: Tensor, target: Tensor, reduction: str, /) -> Tensor: ...
-def squared_error_backward(
-    grad: Tensor, x: Tensor, target: Tensor, reduction: str, /
-) -> Tensor: ...
-def categorical_cross_entropy(
-    p: Tensor, target: Tensor, reduction: str, eps: float, /
-) -> Tensor: ...
-def categorical_cross_entropy_backward(
-    grad: Tensor, p: Tensor, target: Tensor, reduction: str, eps: float, /
-) -> Tensor: ...
-def softmax_cross_entropy(
-    logits: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    options: _LossOptions,
-    keep: int,
-    shard: _Shard = None,
-    /,
-) -> tuple[Tensor, Tensor | None, Tensor | None]: ...
-def softmax_cross_entropy_backward(
-    grad: Tensor,
-    logits: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    options: _LossOptions,
-    statistics: Tensor,
-    in_place: bool,
-    shard: _Shard = None,
-    /,
-) -> Tensor: ...
-def softmax_cross_entropy_with_gradient(
-    logits: Tensor, target: Tensor, weight: Tensor | None, options: _LossOptions, /
-) -> tuple[Tensor, Tensor]: ...
-def scale_gradient(gradient: Tensor, upstream: Tensor, in_place: bool, /) -> Tensor: ...
+
+# The kernels. Each takes the arguments of the formula that names it, in torchnn/ops.
+def __getattr__(name: str) -> Callable[..., Any]: ...

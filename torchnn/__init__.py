@@ -1,8 +1,9 @@
 """Dense layers, activations and fused softmax losses with hand-written backward passes."""
 
 from torchnn import functional, ops
-from torchnn.convert import convert
-from torchnn.extension import build_info
+from torchnn.adopt.convert import convert, revert
+from torchnn.adopt.explain import explain
+from torchnn.core.extension import build_info
 from torchnn.modules import (
     CategoricalCrossEntropy,
     Dense,
@@ -29,6 +30,21 @@ __all__ = [
     "Step",
     "build_info",
     "convert",
+    "explain",
     "functional",
     "ops",
+    "revert",
 ]
+
+_TWINS = {
+    "CrossEntropyLoss": "SoftmaxCrossEntropy",
+    "Linear": "Dense",
+    "LinearCrossEntropyLoss": "DenseCrossEntropy",
+    "MSELoss": "SquaredError",
+}
+
+
+def __getattr__(name: str) -> object:
+    """Each thing has one name. Asking by its twin's tells which."""
+    hint = f". Its twin here is torchnn.{_TWINS[name]}" if name in _TWINS else ""
+    raise AttributeError(f"module 'torchnn' has no attribute {name!r}{hint}")

@@ -1,24 +1,21 @@
 """The layers. They hold parameters and options, and leave the rest to `torchnn.functional`.
 
 A layer with a twin in `torch.nn` subclasses it, and so has its initialisation and `state_dict`.
+An activation's `fuses_as` is the name by which `Sequential` fuses it, and its twin, into a Dense.
 """
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from torchnn import functional as F
-from torchnn.backends.reference import reference, without_ignored_rows
-from torchnn.checks import is_distributed
-from torchnn.internals import buffer, column_parallel_hook, is_customized, weight_and_bias
-from torchnn.options import (
-    LossOptions,
-    as_integer,
-    check_eps,
-    check_reduction,
-    check_size,
-    loss_options,
-)
+from torchnn.core.checks import is_distributed
+from torchnn.core.internals import buffer, column_parallel_hook, is_customized, weight_and_bias
+from torchnn.core.options import as_integer, check_eps, check_reduction, check_size, loss_options
+from torchnn.ops.dense_cross_entropy import through_logits
+
+Device = torch.device | str | int | None
 
 
 class Dense(nn.Linear):
@@ -29,20 +26,21 @@ class Dense(nn.Linear):
         in_features: int,
         out_features: int,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         check_size("in_features", in_features)
         check_size("out_features", out_features)
         super().__init__(in_features, out_features, bias, device, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = weight_and_bias(self)
-        return F.dense(input, weight, bias)
+        return F.dense(input, *weight_and_bias(self))
 
 
 class ReLU(nn.ReLU):
     """`max(input, 0)`. The twin of `nn.ReLU`."""
+
+    fuses_as = "relu"
 
     def forward(self, input: Tensor) -> Tensor:
         return F.relu(input, self.inplace)
@@ -50,6 +48,8 @@ class ReLU(nn.ReLU):
 
 class Sigmoid(nn.Sigmoid):
     """`1 / (1 + exp(-input))`. The twin of `nn.Sigmoid`."""
+
+    fuses_as = "sigmoid"
 
     def forward(self, input: Tensor) -> Tensor:
         return F.sigmoid(input)
@@ -104,7 +104,7 @@ class _SoftmaxLoss(nn.Module):
     ignore_index: int
     reduction: str
     label_smoothing: float
-    # A converted twin has no such attributes, and finds these.
+    # Defaults for modules that were pickled without these attributes.
     logit_scale = 1.0
     softcap: float | None = None
     z_loss = 0.0
@@ -168,8 +168,8 @@ class DenseCrossEntropy(_SoftmaxLoss):
         logit_scale: float = 1.0,
         softcap: float | None = None,
         z_loss: float = 0.0,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(
             weight,
@@ -186,7 +186,8 @@ class DenseCrossEntropy(_SoftmaxLoss):
 
     def forward(self, input: Tensor, target: Tensor, *, return_predictions: bool = False) -> Any:
         linear = self.linear
-        if type(linear).forward not in (Dense.forward, nn.Linear.forward):
+        is_dense = isinstance(linear, nn.Linear)  # the class of a scripted layer has no `forward`
+        if not is_dense or type(linear).forward not in (Dense.forward, nn.Linear.forward):
             return self._through_logits(input, target, return_predictions)
         if is_customized(linear):
             prepare = column_parallel_hook(linear)
@@ -203,24 +204,14 @@ class DenseCrossEntropy(_SoftmaxLoss):
             **self._options(),
         )
 
-    def _through_logits(self, input: Tensor, target: Tensor, return_predictions: bool) -> Any:
+    def _through_logits(self, input: Tensor, target: Tensor, predicts: bool) -> Any:
         """For a layer that must be called: one with a hook, an adapter or FSDP on it."""
-        options = LossOptions(self.ignore_index, logit_scale=self.logit_scale)
-        has_labels = getattr(target, "shape", None) == input.shape[:-1]
-        if has_labels and not target.is_floating_point():
-            target = target.long()
-            input = without_ignored_rows(input, target, options)
-        logits = self.linear(input)
-        weight = getattr(self.linear, "weight", None)
-        if is_distributed(weight) and logits.shape[-1] != len(weight):  # type: ignore[arg-type]
-            raise ValueError("a sharded layer with other hooks needs use_local_output=False")
-        class_dim = min(1, logits.dim() - 1)
-        is_scores = getattr(target, "shape", None) == logits.shape
-        loss = F.softmax_cross_entropy(
-            logits.movedim(-1, class_dim),
-            target.movedim(-1, class_dim) if is_scores else target,
-            **self._options(),
-        )
-        return (
-            (loss, reference.predict_kept(logits, target, options)) if return_predictions else loss
-        )
+
+        def layer(input: Tensor) -> Tensor:
+            logits, weight = self.linear(input), getattr(self.linear, "weight", None)
+            if is_distributed(weight) and logits.shape[-1] != len(weight):  # type: ignore[arg-type]
+                raise ValueError("a sharded layer with other hooks needs use_local_output=False")
+            return logits
+
+        weight, *options = self._options().values()
+        return through_logits(layer, input, target, weight, loss_options(*options), predicts)

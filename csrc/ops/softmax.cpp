@@ -63,7 +63,9 @@ inline void compute_softmax_backward(const Stack& upstream, const Stack& saved,
   });
 }
 
-inline Stack softmax_operand(Tensor& tensor, Index dim) {
+// Makes a negative `dim` count from the front.
+inline Stack softmax_operand(Tensor& tensor, Index& dim) {
+  if (dim < 0) dim += tensor.ndim;
   require(0 <= dim && dim < tensor.ndim, "no such dimension");
   check_dtype(tensor.dtype);
   return tensor.input_stack(dim, dim + 1);

@@ -4,7 +4,7 @@ import pytest
 @pytest.fixture
 def always_pays(monkeypatch):
     """Converted modules take our route wherever it is right, whatever the size and processor."""
-    monkeypatch.setattr("torchnn.adopt.rules.ALWAYS_PAYS", True, raising=False)
+    monkeypatch.setattr("torchnn.adopt.rules.ALWAYS_PAYS", True)
 
 
 @pytest.fixture(params=["where it pays", "always"])

@@ -4,9 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as T
 from judge import FLOATS, LAYOUTS, NAN, assert_near, check, leaf, restrided
+from routes import limit_products
 
-from torchnn import backends
-from torchnn.backends.cpu import ANY_PRODUCT, SMALL_PRODUCT, product_limits
+from torchnn import _C
+from torchnn.core.product import ANY_PRODUCT, SMALL_PRODUCT, product_limits
 from torchnn.functional import dense
 
 # Rows, inputs, outputs: dot products, ragged panels, several blocks each way, both ways to split.
@@ -30,7 +31,7 @@ def test_shapes(device, shape, dtype):
 
 @pytest.mark.parametrize("dtype", FLOATS[2:], ids=str)
 def test_our_kernel_rounds_half_precision_once(instruction_set, monkeypatch, dtype):
-    monkeypatch.setitem(backends.cpu.limits, dtype, ANY_PRODUCT)
+    limit_products(ANY_PRODUCT, dtype)
     check(dense, T.linear, *operands(600, 700, 40, dtype=dtype))
 
 
@@ -92,7 +93,7 @@ def test_saves_only_what_the_gradients_need():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("shape", [(300, 520, 290), (3, 1100, 700), (900, 700, 3)], ids=str)
 def test_bits_do_not_depend_on_threads(instruction_set, monkeypatch, shape, dtype):
-    monkeypatch.setitem(backends.cpu.limits, dtype, ANY_PRODUCT)
+    limit_products(ANY_PRODUCT, dtype)
     args, results = operands(*shape, dtype=dtype), []
     upstream = torch.randn(shape[0], shape[2], dtype=dtype)
     for threads in 1, 2, 3:
@@ -136,5 +137,4 @@ def test_one_element_has_ordinary_strides():
 
 
 def test_weights_mapped_from_a_file_at_an_odd_offset_reach_the_kernel():
-    with torch.no_grad():
-        assert backends.choose(restrided(leaf(4, 3), "misaligned")) is backends.cpu
+    assert _C.are_readable(restrided(leaf(4, 3), "misaligned"))

@@ -6,24 +6,21 @@ import judge
 import pytest
 import torch
 from judge import FLOATS, LAYOUTS, NAN, REDUCTIONS, assert_near, check, leaf, restrided
+from routes import limit_products
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchnn
-from torchnn import backends
-from torchnn.backends.cpu import ANY_PRODUCT
-from torchnn.backends.eager import Eager
-from torchnn.backends.reference import Head
+from torchnn.core.product import ANY_PRODUCT, multiply
 from torchnn.functional import dense_cross_entropy
+from torchnn.heads import plan
 
 EVERYTHING = {"label_smoothing": 0.1, "logit_scale": 1.5, "softcap": 4.0, "z_loss": 0.02}
 
 
 @pytest.fixture
 def chunks_of(monkeypatch):
-    return lambda rows: monkeypatch.setattr(
-        Eager, "chunk_rows", lambda _, h, n, *a: min(rows, n) or 1
-    )
+    return lambda rows: monkeypatch.setattr(plan, "chunk_rows", lambda x, n, *_: min(rows, n) or 1)
 
 
 def ours(x, linear_weight, target, linear_bias=None, weight=None, **options):
@@ -107,7 +104,7 @@ def test_any_upstream(head_route, device, chunks_of):
 @pytest.mark.parametrize("counts_rows", [True, False], ids=["compacted", "masked"])
 @pytest.mark.parametrize("ignored", [slice(3, 9), slice(None)], ids=["some", "all"])
 def test_ignored_rows_count_for_nothing(head_route, device, monkeypatch, counts_rows, ignored):
-    monkeypatch.setattr(Eager, "can_count_rows", lambda *_: counts_rows)
+    monkeypatch.setattr(plan, "can_count_rows", lambda *_: counts_rows)
     x, linear_weight, labels, bias = operands(device=device)
     labels[ignored] = -100
     dirty = x.detach().masked_fill((labels == -100)[:, None], NAN).requires_grad_()
@@ -122,14 +119,14 @@ def test_ignored_rows_count_for_nothing(head_route, device, monkeypatch, counts_
 
 @pytest.fixture
 def products(monkeypatch):
-    """The multiply-adds of each product that the CPU back end is asked for."""
-    seen, multiply = [], backends.cpu.multiply
+    """The multiply-adds of each product that the chunks ask for."""
+    seen, direct = [], multiply.direct
 
     def counting(out, left, right, addend):
         seen.append(out.numel() * left.shape[1])
-        multiply(out, left, right, addend)
+        return direct(out, left, right, addend)
 
-    monkeypatch.setattr(backends.cpu, "multiply", counting, raising=False)
+    monkeypatch.setattr(multiply, "direct", counting)
     return seen
 
 
@@ -153,23 +150,19 @@ def test_work_is_only_what_was_asked_for(heads_fused, products):
 
 @pytest.mark.parametrize("rows", [2048, 20_480])
 def test_chunks_fit_the_budget_at_any_size(rows):
-    head = Head(
-        torch.empty(rows, 768, device="meta"), None, None, torch.empty(rows, device="meta"), None
-    )
-    assert 40e6 < backends.cpu.chunk_rows(head, rows, 50_257, 4, True) * 50_257 * 4 < 60e6
+    x = torch.empty(rows, 768, device="meta")
+    assert 40e6 < plan.chunk_rows(x, rows, 50_257, 4, 50_257 * 768 * 4) * 50_257 * 4 < 60e6
 
 
 @pytest.mark.parametrize(("needs_weight", "most"), [(True, 150_000 * 900 * 2), (False, 56 << 20)])
 def test_a_chunk_may_take_the_room_of_the_rounded_weight_gradient(needs_weight, most):
     x = torch.empty(9000, 900, dtype=torch.bfloat16, device="meta")
-    head = Head(x, None, None, torch.empty(9000, device="meta"), None)
-    assert (
-        0.9 * most < backends.cpu.chunk_rows(head, 9000, 150_000, 4, needs_weight) * 600_000 < most
-    )
+    rows = plan.chunk_rows(x, 9000, 150_000, 4, needs_weight * 150_000 * 900 * 2)
+    assert 0.9 * most < rows * 600_000 < most
 
 
 @pytest.mark.parametrize("scale", [1.0, -1.0])
-def test_predictions(head_route, loss_device, chunks_of, scale):
+def test_predictions(heads_fused, loss_device, chunks_of, scale):
     chunks_of(5)
     x, linear_weight, labels, bias = operands((3, 6), device=loss_device)
     labels[1, :4] = -100
@@ -254,7 +247,7 @@ def test_no_weight_gradient_is_held_for_few_rows_or_under_checkpointing(heads_fu
 
 
 def test_second_derivatives_do_not_round_the_logits(head_route, monkeypatch):
-    monkeypatch.setitem(backends.cpu.limits, torch.bfloat16, ANY_PRODUCT)  # as our kernel does not
+    limit_products(ANY_PRODUCT, torch.bfloat16)  # as our kernel does not
     x, linear_weight, labels, _ = operands((64,), 32, dtype=torch.bfloat16)
     loss = ours(8 * x, linear_weight, labels)
     grads = [
@@ -299,7 +292,7 @@ def test_a_small_half_precision_head_has_all_derivatives(dtype):
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("frozen", [(0,), (1,), (0, 1)], ids=str)
 def test_a_small_head_saves_only_what_it_needs(monkeypatch, frozen, dtype):
-    monkeypatch.setitem(backends.cpu.limits, torch.float32, 0)  # half precision has its own limit
+    limit_products(0, torch.float32)  # half precision has its own limit
     args = [a.detach() if i in frozen else a for i, a in enumerate(operands(dtype=dtype))]
 
     def then_overwrite(*args):
@@ -340,7 +333,7 @@ def test_a_layer_with_its_own_call_is_called():
 def test_bits_do_not_depend_on_threads(
     head_route, instruction_set, monkeypatch, chunks_of, rows, ignored
 ):
-    monkeypatch.setitem(backends.cpu.limits, torch.float32, ANY_PRODUCT)
+    limit_products(ANY_PRODUCT, torch.float32)
     chunks_of(rows)
     args, results = operands((50_000,), 4, 7), []
     args[2][:ignored] = -100

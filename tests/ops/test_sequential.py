@@ -15,13 +15,16 @@ from judge import (
     needs_jit,
     restrided,
 )
+from routes import limit_products
 from torch import nn
 from torch.func import functional_call
 from torch.nn.utils import parametrize, prune
 
 import torchnn
-from torchnn import backends
-from torchnn.backends.cpu import SMALL_CHAIN
+from torchnn import _C
+from torchnn.core.product import ANY_PRODUCT
+from torchnn.ops.dense import dense_backward
+from torchnn.ops.sequential import sequential_backward
 
 
 def network(widths, activations):
@@ -58,7 +61,7 @@ def test_activations(device, batch, hidden, last):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("rows", [3, 50, SMALL_CHAIN // 300 + 1])
+@pytest.mark.parametrize("rows", [3, 50, _C.most_hidden_values // 300 + 1])
 def test_small_and_large(device, rows, dtype):
     twin = network([9, 300, 20, 4], [nn.Sigmoid, nn.Sigmoid, None]).to(device, dtype)
     check_network(twin, leaf(rows, 9, dtype=dtype, device=device), roundings=6)
@@ -111,12 +114,9 @@ def test_a_torchscript_child():
 
 
 @pytest.mark.parametrize("dtype", FLOATS[:3], ids=str)
-def test_a_fused_sigmoid_keeps_denormals(device, dtype):
-    x, model = (
-        denormal_logarithms(dtype).to(device),
-        torchnn.Sequential(nn.Linear(1, 1, False), nn.Sigmoid()),
-    )
-    nn.init.ones_(model.to(device, dtype)[0].weight)
+def test_a_fused_sigmoid_keeps_denormals(instruction_set, dtype):
+    x, model = denormal_logarithms(dtype), torchnn.Sequential(nn.Linear(1, 1, False), nn.Sigmoid())
+    nn.init.ones_(model.to(dtype)[0].weight)
     assert_keeps_denormals(model(x[:, None])[:, 0], x.double().exp())
 
 
@@ -239,10 +239,10 @@ def test_layers_that_cannot_be_fused_still_run(kind):
 def test_only_the_gradients_asked_for_are_computed(monkeypatch, depth):
     model = as_ours(network([300] * (depth + 1), [nn.ReLU] * depth))
     model, x, computed = model[0] if depth == 1 else model, leaf(100, 300), []
-    for name in "dense_backward", "chain_backward":
-        backward = getattr(backends.cpu, name)
-        spy = lambda *args, f=backward: computed.append(f(*args)) or computed[-1]  # noqa: E731
-        monkeypatch.setattr(backends.cpu, name, spy, raising=False)
+    limit_products(ANY_PRODUCT)
+    for kernel in dense_backward, sequential_backward:
+        spy = lambda *args, f=kernel.cpu: computed.append(f(*args)) or computed[-1]  # noqa: E731
+        monkeypatch.setattr(kernel, "cpu", spy)
     leaves, output = [x, *model.parameters()], model(x).sum()
     expected = torch.autograd.grad(output, leaves, retain_graph=True)
     for i, tensor in enumerate(leaves):

@@ -21,6 +21,6 @@ def test_sigmoid_is_accurate_in_both_tails(device, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_denormal_outputs_are_kept(device, dtype):
-    x = denormal_logarithms(dtype).to(device)
+def test_denormal_outputs_are_kept(instruction_set, dtype):
+    x = denormal_logarithms(dtype)
     assert_keeps_denormals(F.sigmoid(x), x.double().exp())

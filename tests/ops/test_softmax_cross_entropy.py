@@ -18,6 +18,7 @@ from judge import (
     restrided,
     run_with_grads,
 )
+from routes import take_route
 
 import torchnn
 from torchnn.functional import softmax_cross_entropy
@@ -261,12 +262,15 @@ def test_error_is_within_twice_pytorchs(instruction_set, shape, kind, scale):
         assert (mine - exact).norm() <= 2 * (twin - exact).norm()
 
 
-def test_keeps_a_few_numbers_a_row():
-    logits, saved = leaf(50, 1000), []
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_keeps_one_buffer_and_returns_the_gradient_in_it(dtype):
+    logits, saved = leaf(50, 1000, dtype=dtype), []
     labels = labels_for(logits)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        torchnn.SoftmaxCrossEntropy()(logits, labels)
-    assert sum(t.numel() for t in saved if t is not logits and t is not labels) <= 5 * 50
+        loss = torchnn.SoftmaxCrossEntropy()(logits, labels)
+    assert sum(t.numel() for t in saved if t is not labels) <= 50 * (1000 + 5)
+    (3 * loss).backward()
+    assert logits.grad.data_ptr() == saved[0].data_ptr() and not logits.grad.requires_grad
 
 
 @pytest.mark.slow
@@ -277,3 +281,19 @@ def test_offsets_beyond_32_bits(plain_device):
     losses, grad = loss_and_grad(logits, labels, reduction="none")
     alone = loss_and_grad(logits[-20:].clone(), labels[-20:], reduction="none")
     torch.testing.assert_close((losses[-20:], grad[-20:]), alone, rtol=0, atol=0)
+
+
+def test_a_device_without_a_kernel_makes_as_few_passes_as_pytorch(monkeypatch):
+    take_route("eager", monkeypatch)
+    logits = leaf(64, 1000)
+    labels, passes = labels_for(logits), []
+    for loss in softmax_cross_entropy, T.cross_entropy:
+        with torch.profiler.profile(record_shapes=True) as profile:
+            torch.autograd.grad(loss(logits, labels), logits)
+        # These read or write all of a tensor of the logits' size, unlike views and indexing.
+        skipped = "detach", "gather", "scatter", "empty", "resize", "to", "as_strided", "nll_loss"
+        leaves = [e for e in profile.events() if e.name.startswith("aten::") and not e.cpu_children]
+        leaves += [e for e in profile.events() if e.name.startswith("aten::_") and e.cpu_children]
+        full = [e.name[6:] for e in leaves if [64, 1000] in e.input_shapes]
+        passes.append([name for name in full if not name.startswith(skipped)])
+    assert 3 <= len(passes[0]) <= len(passes[1]) + 1, passes

@@ -1,12 +1,14 @@
 """The `torch.autograd.Function` behind each layer, with its derivatives written by hand.
 
-They take their arguments as `torchnn.functional` has checked and shaped them.
+Each op has one file here, which reads from the top as maths, kernels, Function, and the function
+that checks a user's arguments. A Function takes its arguments as that function has shaped them.
 """
 
+from torchnn.core.function import Function
+from torchnn.core.options import LossOptions
 from torchnn.ops.categorical_cross_entropy import CategoricalCrossEntropyFunction
 from torchnn.ops.dense import DenseFunction
 from torchnn.ops.dense_cross_entropy import DenseCrossEntropyFunction
-from torchnn.ops.function import Function
 from torchnn.ops.relu import ReLUFunction
 from torchnn.ops.sequential import SequentialFunction
 from torchnn.ops.sigmoid import SigmoidFunction
@@ -14,7 +16,6 @@ from torchnn.ops.softmax import SoftmaxFunction
 from torchnn.ops.softmax_cross_entropy import SoftmaxCrossEntropyFunction
 from torchnn.ops.squared_error import SquaredErrorFunction
 from torchnn.ops.step import StepFunction
-from torchnn.options import LossOptions
 
 __all__ = [
     "CategoricalCrossEntropyFunction",

@@ -1,74 +1,133 @@
+"""Dense, for x (..., inputs), W (outputs, inputs) and b (outputs,) or None.
+
+y  = x Wᵀ + b
+dx = g W
+dW = gᵀ x
+db = the sum of g's rows
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchnn.backends import choose, cpu, reference
-from torchnn.dtypes import widen
-from torchnn.internals import wanted_grads
-from torchnn.ops.function import Function
+from torchnn.core import checks
+from torchnn.core.checks import as_rows
+from torchnn.core.extension import _C
+from torchnn.core.function import Function
+from torchnn.core.internals import is_recording_for_export, is_watched, wanted_grads
+from torchnn.core.kernel import Grads, kernel
+from torchnn.core.product import multiply
+from torchnn.core.run import run
+
+# Asking autograd which gradients it will use takes as long as a product of this many multiply-adds.
+WORTH_ASKING = 1 << 22
 
 
-def needs_of_layers(ctx: Any, values: Tensor, width: int) -> tuple[bool, ...]:
-    """Which gradients to compute. Where the products are large, it pays to ask which will be used.
+def empty_output(x: Tensor, weight: Tensor, *_: object) -> Tensor:
+    return x.new_empty(*x.shape[:-1], weight.shape[0])
 
-    `values` stand on one side of a layer that is `width` wide on the other.
-    """
-    count = values.numel()
-    is_large = type(count) is int and count * width > 1 << 22
-    return wanted_grads(ctx) if is_large else ctx.needs_input_grad
+
+def empty_grads(
+    grad: Tensor, x: Tensor, weight: Tensor, needs: Sequence[bool], *_: object
+) -> Grads:
+    return (
+        grad.new_empty(*grad.shape[:-1], weight.shape[1]) if needs[0] else None,
+        grad.new_empty(grad.shape[-1], x.shape[-1]) if needs[1] else None,
+        grad.new_empty(grad.shape[-1]) if needs[2] else None,
+    )
+
+
+def _forward_in_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    y = empty_output(x, weight)
+    multiply.formula(as_rows(y), as_rows(x), weight.t(), bias)
+    return y
+
+
+@kernel(cpu=_C.dense, device=_forward_in_torch, shapes=empty_output)
+def dense_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return x @ weight.t()
+    y = torch.addmm(bias, as_rows(x), weight.t())  # one step, so half precision is rounded once
+    # A Function's output could not be changed in place if it were a view.
+    return y if x.ndim == 2 else y.reshape(*x.shape[:-1], weight.shape[0]).clone()
+
+
+@kernel(cpu=_C.dense_backward, shapes=empty_grads)
+def dense_backward(
+    grad: Tensor, x: Tensor | None, weight: Tensor | None, needs: Sequence[bool]
+) -> Grads:
+    """The gradients that `needs` asks for. `x` and `weight` may be None where none reads them."""
+    return (
+        grad @ weight.to(grad.dtype) if weight is not None and needs[0] else None,
+        as_rows(grad).t() @ as_rows(x).to(grad.dtype) if x is not None and needs[1] else None,
+        as_rows(grad).sum(0) if needs[2] else None,
+    )
+
+
+def dense_jvp(
+    x: Tensor, weight: Tensor, x_dot: Tensor, weight_dot: Tensor, bias_dot: Tensor | None
+) -> Tensor:
+    return dense_forward(x_dot, weight, None) + dense_forward(x, weight_dot, bias_dot)
+
+
+def needed_grads(ctx: Any, multiply_adds: int) -> tuple[bool, ...]:
+    """Which gradients to compute. `grad(y, x)`, for one, has no use for those of the weights."""
+    # A dispatch mode would see even a small product that PyTorch leaves out.
+    asks = is_watched() or multiply_adds > WORTH_ASKING
+    return wanted_grads(ctx) if asks else ctx.needs_input_grad
 
 
 def _save_factors(ctx: Any, x: Tensor, weight: Tensor) -> None:
+    """Each is needed only for the other's gradient."""
+    needs = ctx.needs_input_grad
     ctx.set_materialize_grads(False)
-    if needs := ctx.needs_input_grad:
-        # Each is needed only for the other's gradient.
-        ctx.save_for_backward(x if needs[1] else None, weight if needs[0] else None)
+    ctx.save_for_backward(x if needs[1] else None, weight if needs[0] else None)
 
 
 class DenseFunction(Function):
-    """y = x Wᵀ + b, for x (..., inputs), W (outputs, inputs) and b (outputs,) or None.
-
-    With g the gradient of y:  dx = g W,  dW = gᵀ x,  db = the sum of g's rows.
-    """
-
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         _save_factors(ctx, x, weight)
-        return choose(x, weight, bias).dense(x, weight, bias)
+        return dense_forward(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> Grads:
         x, weight = ctx.saved_tensors
-        needs = (
-            ctx.needs_input_grad if weight is None else needs_of_layers(ctx, grad, weight.shape[1])
-        )
-        needs = (*needs, False)[:3]
-        return tuple(choose(grad, x, weight).dense_backward(grad, x, weight, needs))
+        needs = needed_grads(ctx, 0 if weight is None else grad.numel() * weight.shape[1])
+        return tuple(dense_backward(grad, x, weight, (*needs, False)[:3]))
 
     @staticmethod
     def jvp(ctx: Any, x_dot: Tensor, weight_dot: Tensor, bias_dot: Tensor | None = None) -> Tensor:
         x, weight = ctx.saved_tensors
-        return reference.dense(x_dot, weight, None) + reference.dense(x, weight_dot, bias_dot)
+        return dense_jvp(x, weight, x_dot, weight_dot, bias_dot)
 
 
-class WideDenseFunction(Function):
-    """Dense from plain half-precision rows on the CPU to float32, so logits are not rounded.
-
-    Only our kernel mixes dtypes, so the product must be within its limit.
-    """
+class WideDenseFunction(DenseFunction):
+    """From plain half-precision rows on the CPU to float32, so that logits are not rounded."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         _save_factors(ctx, x, weight)
         y = x.new_empty(x.shape[0], weight.shape[0], dtype=torch.float32)
-        cpu.multiply(y, x, weight.t(), bias)
-        return y
+        return multiply.direct(y, x, weight.t(), bias)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        x, weight = ctx.saved_tensors
-        backend = choose(grad, x, weight)
-        if backend is not cpu:
-            x, weight = (factor if factor is None else widen(factor) for factor in (x, weight))
-        return tuple(backend.dense_backward(grad, x, weight, ctx.needs_input_grad))
+
+def foldable(x: Tensor) -> Tensor:
+    """x, copied if its leading dimensions may not merge into rows.
+
+    PyTorch saves such a copy too, and so lets the original be changed before backward.
+    """
+    return x if x.ndim <= 2 else x.contiguous()
+
+
+def dense(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`input @ weight.T + bias`: (..., inputs), (outputs, inputs), (outputs,) to (..., outputs)."""
+    if checks.are_layers(input, weight, bias):
+        return DenseFunction.apply_directly(foldable(input), weight, bias)
+    # A recorded `linear` takes input of any rank, where the formula would fix this call's.
+    if checks.has_own_linear(input) or checks.has_own_linear(weight) or is_recording_for_export():
+        return torch.nn.functional.linear(input, weight, bias)
+    input, weight, bias = checks.layers(input, weight, bias)
+    return run(DenseFunction, foldable(input), weight, bias)

@@ -1,54 +1,205 @@
-from typing import Any
+"""The softmax loss of x Wᵀ + b, for x (N, features), without ever holding all the logits.
+
+    dz = g (softmax(z) - t)        dx = dz W        dW = dzᵀ x        db = the sum of dz's rows
+
+A row's dz needs only that row's logits, so each chunk of rows goes forward and backward by itself.
+A mean or a sum has one upstream number g, which can be multiplied in afterwards. Its gradients are
+then computed *early*, in the forward pass, and that saves computing the logits twice.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from torchnn.backends import choose, cpu, reference
-from torchnn.backends.reference import Grads, Head
-from torchnn.dtypes import no_autocast, widen
-from torchnn.internals import has_saved_tensor_hooks
-from torchnn.ops.function import Function
-from torchnn.options import DEFAULT_OPTIONS, LossOptions
+from torchnn.core import checks, targets
+from torchnn.core.autocast import no_autocast
+from torchnn.core.checks import as_rows
+from torchnn.core.dtypes import COMPUTE_DTYPE, computable_with, widen
+from torchnn.core.extension import _C
+from torchnn.core.function import Function
+from torchnn.core.internals import (
+    TRACING_TENSORS,
+    is_transformed,
+    is_watched,
+    retains_graph,
+    wanted_grads,
+)
+from torchnn.core.kernel import Grads, Route, always, holds_values, kernel
+from torchnn.core.options import DEFAULT_OPTIONS, LossOptions, loss_options
+from torchnn.core.run import run
+from torchnn.core.transforms import Tape
+from torchnn.heads import plan
+from torchnn.heads.class_shard import ClassShard
+from torchnn.heads.driver import run_chunks
+from torchnn.ops.dense import (
+    DenseFunction,
+    WideDenseFunction,
+    dense,
+    dense_backward,
+    dense_forward,
+    dense_jvp,
+)
+from torchnn.ops.softmax_cross_entropy import (
+    KEEP_NOTHING,
+    KEEP_STATISTICS,
+    LossFormula,
+    SoftmaxCrossEntropyFunction,
+    checked_loss,
+    loss_of_shard,
+    softmax_cross_entropy_backward,
+    softmax_cross_entropy_forward,
+)
+
+# The loss, the predictions, and the gradients of x, W and b.
+Results = Sequence[Any]
+# The loss and, if asked for, each row's likeliest class.
+Outcome = Tensor | tuple[Tensor, Tensor]
 
 
-def _may_go_early(x: Tensor, options: LossOptions) -> bool:
-    """Whether to compute the gradients in the forward pass, and hold them until backward."""
-    rows, features = x.shape
+class Head(NamedTuple):
+    x: Tensor
+    linear_weight: Tensor
+    linear_bias: Tensor | None
+    target: Tensor
+    weight: Tensor | None
+
+
+def _without_ignored_rows(x: Tensor, target: Tensor, options: LossOptions) -> Tensor:
+    """Zeroes them, so that a NaN in one does not reach the weight's gradient."""
+    if target.ndim == x.ndim:
+        return x
+    return torch.where((target != options.ignore_index).unsqueeze(-1), x, 0)
+
+
+def _predict(
+    logits: Tensor, target: Tensor, options: LossOptions, shard: ClassShard | None = None
+) -> Tensor:
+    """The likeliest class of each row, and `ignore_index` for an ignored one."""
+    choose = torch.argmin if options.logit_scale < 0 else torch.argmax
+    best = choose(logits, -1) if shard is None else shard.best_class(logits, choose)
+    if target.ndim == logits.ndim:
+        return best
+    return best.masked_fill(target == options.ignore_index, options.ignore_index)
+
+
+# ---- The formula, which holds the logits whole.
+
+
+def _formula(head: Head, options: LossOptions) -> tuple[Tensor, Tensor, Tensor, LossFormula]:
+    """x with its ignored rows zeroed and W, both in full precision, the logits, and their loss."""
+    x, linear_weight, linear_bias, target, weight = head
+    x, linear_weight = widen(_without_ignored_rows(x, target, options)), widen(linear_weight)
+    linear_bias = None if linear_bias is None else widen(linear_bias)
+    with no_autocast(x):
+        logits = dense_forward.formula(x, linear_weight, linear_bias)
+    return x, linear_weight, logits, LossFormula(logits, target, weight, options)
+
+
+# ---- In chunks.
+
+
+def _in_chunks(
+    x: Tensor,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    target: Tensor,
+    weight: Tensor | None,
+    grad: Tensor | None,
+    options: LossOptions,
+    predicts: bool,
+    needs: Sequence[bool],
+    shard: ClassShard | None = None,
+) -> Results:
+    rows, wide, has_labels = len(x), COMPUTE_DTYPE[x.dtype], target.ndim == 1
+    divisor: Tensor | int = 1
+    if options.reduction == "mean":
+        divisor = targets.mean_divisor(target, weight, options, wide) if has_labels else rows
+    upstream = ((x.new_ones((), dtype=wide) if grad is None else grad) / divisor).expand(rows)
+    losses, unreduced = x.new_zeros(rows, dtype=wide), options.with_reduction("none")
+    predictions = x.new_full((rows,), options.ignore_index, dtype=torch.int64) if predicts else None
+    forward: Route = softmax_cross_entropy_forward.direct if shard is None else loss_of_shard
+    keep = KEEP_STATISTICS if True in needs else KEEP_NOTHING
+
+    def loss_of_chunk(logits: Tensor, at: slice | Tensor) -> Tensor | None:
+        chunk = logits, target[at] if has_labels else computable_with(target[at], wide), weight
+        if predictions is not None:
+            predictions[at] = _predict(logits, chunk[1], options, shard)
+        losses[at], statistics, _ = forward(*chunk, unreduced, keep, shard)
+        if not keep:
+            return None
+        place = shard.place if shard else None
+        return softmax_cross_entropy_backward.direct(
+            upstream[at], *chunk, unreduced, statistics, True, place
+        )
+
+    mask = target != options.ignore_index if has_labels else None
+    chunks = plan.plan_chunks(x, linear_weight, mask, target.ndim, needs[1], shard)
+    grads = run_chunks(x, linear_weight, linear_bias, loss_of_chunk, chunks, needs)
+    return targets.reduce(losses, options.reduction, divisor), predictions, *grads
+
+
+def _empty_results(x: Tensor, linear_weight: Tensor, *args: Any) -> Results:
+    (options, predicts, needs), wide = args[-3:], COMPUTE_DTYPE[x.dtype]
     return (
-        options.reduction != "none"
-        # Float16 gradients must wait for the loss scale, or they underflow.
-        and x.dtype is not torch.float16
-        # A weight gradient is too much to hold for a few rows, as in a loop over time steps, or
-        # where checkpointing or offloading is trying to hold less.
-        and not (type(rows) is int and 4 * rows < features)
-        and not has_saved_tensor_hooks()
+        targets.empty_loss(x, options.reduction),
+        x.new_empty(x.shape[0], dtype=torch.int64) if predicts else None,
+        x.new_empty(x.shape) if needs[0] else None,
+        x.new_empty(linear_weight.shape, dtype=wide) if needs[1] else None,
+        x.new_empty(linear_weight.shape[0], dtype=wide) if needs[2] else None,
     )
 
 
-def _scaled(grads: Grads, grad: Tensor, head: Head, options: LossOptions) -> Grads:
-    """Multiplies, in place, gradients that were computed for an upstream of 1."""
-    grad_input, *others = grads
-    if head.target.dim() == 1:
-        # What is zero because rows were ignored stays zero, even under a NaN upstream.
-        kept = (head.target != options.ignore_index).unsqueeze(1)
-        row_scale, scale = torch.where(kept, grad, 0), torch.where(kept.any(), grad, 0)
-    else:
-        row_scale = scale = grad
-    return (
-        None if grad_input is None else grad_input.mul_(row_scale),
-        *[None if other is None else other.mul_(scale) for other in others],
-    )
+@kernel(device=_in_chunks, shapes=_empty_results, is_opaque=always)
+def dense_cross_entropy_pass(
+    x: Tensor,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    target: Tensor,
+    weight: Tensor | None,
+    grad: Tensor | None,
+    options: LossOptions,
+    predicts: bool,
+    needs: Sequence[bool],
+) -> Results:
+    """A `grad` of None is an upstream of 1."""
+    head = Head(x, linear_weight, linear_bias, target, weight)
+    x, linear_weight, logits, formula = _formula(head, options)
+    loss = formula.loss()
+    grads: Grads = (None, None, None)
+    if any(needs):
+        grad_logits = formula.grad_logits(torch.ones_like(loss) if grad is None else grad)
+        with no_autocast(x):
+            grads = dense_backward.formula(grad_logits, x, linear_weight, needs)
+    return loss, _predict(logits, target, options) if predicts else None, *grads
+
+
+def _run_pass(
+    head: Head,
+    grad: Tensor | None,
+    options: LossOptions,
+    predicts: bool,
+    needs: Sequence[bool],
+    shard: ClassShard | None,
+) -> Results:
+    if shard is None:
+        return dense_cross_entropy_pass(*head, grad, options, predicts, needs)
+    shard.check(*head, grad)
+    shard.begin(head.target, options, (predicts, needs[0]), head.x)
+    results = _in_chunks(*head, grad, options, predicts, needs, shard=shard)
+    if needs[0]:
+        dist.all_reduce(results[2], group=shard.group)
+    return results
+
+
+# ---- The Function.
 
 
 class DenseCrossEntropyFunction(Function):
-    """The softmax loss of x Wᵀ + b, for x (N, features), without ever holding all the logits.
-
-    Each chunk of rows goes through the backward formulas of the loss and of Dense. A mean or a sum
-    has one upstream number, which can be multiplied in afterwards: its gradients are computed
-    during the forward pass, while the chunk's logits exist, and that saves computing them twice.
-
-    Returns the loss (float32 for half precision) and, if `predicts`, each row's likeliest class.
-    """
+    """Returns the loss (float32 for half precision) and, if `predicts`, each row's best class."""
 
     @staticmethod
     def forward(
@@ -60,37 +211,41 @@ class DenseCrossEntropyFunction(Function):
         weight: Tensor | None = None,
         options: LossOptions = DEFAULT_OPTIONS,
         predicts: bool = False,
-        shard: Any = None,
-    ) -> Any:
+        shard: ClassShard | None = None,
+    ) -> Outcome:
+        head, needs = Head(x, linear_weight, linear_bias, target, weight), ctx.needs_input_grad[:3]
+        # A transform differentiates backward itself, and so has no use for early gradients.
+        is_early = True in needs and not isinstance(ctx, Tape)
+        is_early = is_early and plan.gradients_go_early(x, options.reduction)
+        needs = needs if is_early else (False,) * 3
+        loss, predictions, *grads = _run_pass(head, None, options, predicts, needs, shard)
         ctx.set_materialize_grads(False)
-        head = Head(x, linear_weight, linear_bias, target, weight)
-        ctx.choose = choose if shard is None else shard.choose
-        backend = ctx.choose(*head)
-        needs = ctx.needs_input_grad[:3]
-        is_early = (
-            True in needs and not hasattr(ctx, "is_transformed") and _may_go_early(x, options)
-        )
-        result = backend.head(head, options, predicts, needs if is_early else (False,) * 3, None)
         ctx.save_for_backward(*head)
-        ctx.options, ctx.predicts = options, predicts
-        ctx.early_grads = result.grads if is_early else None
-        return (result.loss, result.predictions) if predicts else result.loss
+        ctx.options, ctx.predicts, ctx.shard = options, predicts, shard
+        ctx.early_grads = grads if is_early else None
+        ctx.kept = target != options.ignore_index if is_early and target.ndim == 1 else None
+        return (loss, predictions) if predicts else loss
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, *_: Any) -> Any:
-        head, options = Head(*ctx.saved_tensors), ctx.options
-        needs = (*ctx.needs_input_grad, False)
-        backend = ctx.choose(grad, *head)
-        # They are handed over, not copied, so a second backward pass computes its own.
-        grads, ctx.early_grads = ctx.early_grads, None
-        if grads is None or backend is reference:
-            grads = backend.head(head, options, False, needs[:3], grad).grads
-        elif backend is not cpu or grad.item() != 1:
-            grads = _scaled(grads, grad, head, options)
+    def backward(ctx: Any, grad: Tensor, *_: None) -> Grads:
+        needs = (*wanted_grads(ctx), False)
+        is_early = ctx.early_grads is not None and _can_scale_in_place(grad)
+        # Unpacking checks for changes in place, which cannot harm gradients that are already done.
+        head: Any = None if is_early and not any(needs[3:]) else Head(*ctx.saved_tensors)
+        if not is_early:
+            grads = _run_pass(head, grad, ctx.options, False, needs[:3], ctx.shard)[2:]
+        elif retains_graph():
+            grads = _scaled(
+                [g if g is None else g.clone() for g in ctx.early_grads], grad, ctx.kept
+            )
+        else:
+            grads = _scaled(ctx.early_grads, grad, ctx.kept)
+        if not retains_graph():
+            ctx.early_grads = None
 
         grad_target = grad_weight = None
         if needs[3] or needs[4]:
-            formula = reference.head_formula(head, options)[2]
+            formula = _formula(head, ctx.options)[3]
             grad_target = formula.grad_target(grad) if needs[3] else None
             grad_weight = formula.grad_weight(grad) if needs[4] else None
         return *grads, grad_target, grad_weight, None, None, None
@@ -100,16 +255,151 @@ class DenseCrossEntropyFunction(Function):
         ctx: Any,
         x_dot: Tensor,
         linear_weight_dot: Tensor,
-        linear_bias_dot: Any,
-        target_dot: Any,
-        weight_dot: Any = None,
-        *_: Any,
-    ) -> Any:
-        head, _logits, formula = reference.head_formula(Head(*ctx.saved_tensors), ctx.options)
-        with no_autocast(x_dot):
-            logits_dot = reference.dense(widen(x_dot), head.linear_weight, None)
-            logits_dot = logits_dot + reference.dense(head.input, widen(linear_weight_dot), None)
-        if linear_bias_dot is not None:
-            logits_dot = logits_dot + linear_bias_dot
+        linear_bias_dot: Tensor | None,
+        target_dot: Tensor | None,
+        weight_dot: Tensor | None = None,
+        *_: None,
+    ) -> Tensor | tuple[Tensor, None]:
+        x, linear_weight, _logits, formula = _formula(Head(*ctx.saved_tensors), ctx.options)
+        dots = (t if t is None else widen(t) for t in (x_dot, linear_weight_dot, linear_bias_dot))
+        with no_autocast(x):
+            logits_dot = dense_jvp(x, linear_weight, *dots)  # type: ignore[arg-type]
         tangent = formula.tangent(logits_dot, target_dot, weight_dot)
         return (tangent, None) if ctx.predicts else tangent
+
+
+def _can_scale_in_place(grad: Tensor) -> bool:
+    if torch.is_grad_enabled() or is_transformed():
+        return False
+    return torch.compiler.is_compiling() or type(grad) in TRACING_TENSORS or holds_values(grad)
+
+
+def _scaled(grads: Grads, grad: Tensor, kept: Tensor | None) -> Grads:
+    """Multiplies, in place, gradients that were computed for an upstream of 1."""
+    if grad.is_cpu and not is_watched() and grad.item() == 1:
+        return grads
+    scales = [grad] * 3
+    if kept is not None:  # what is zero because rows were ignored stays zero, even under a NaN
+        scales = [torch.where(k, grad, 0) for k in (kept.unsqueeze(1), kept.any(), kept.any())]
+    return [None if early is None else early.mul_(scale) for early, scale in zip(grads, scales)]
+
+
+# ---- The function.
+
+
+def dense_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    return_predictions: bool = False,
+) -> Any:
+    """`softmax_cross_entropy` of `dense(input, linear_weight, linear_bias)`, without the logits.
+
+    `input` is (..., features) and `linear_weight` (C, features). `target` holds labels (...) or
+    probabilities (..., C). With `return_predictions` the result is `(loss, predicted_class)`.
+    """
+    options = loss_options(ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
+    head = Head(input, linear_weight, linear_bias, target, weight)
+    predicts = bool(return_predictions)
+    if weight is None and checks.are_layers(*head[:3]) and _C.are_rows_and_labels(input, target):
+        return _head_of_rows(head, options, predicts, None, is_plain=True)
+    if checks.is_distributed(*head):
+        from torchnn.heads import sharding
+
+        checks.floating("input", input)
+        checks.floating("linear_weight", linear_weight)
+        return sharding.dense_cross_entropy(partial(_head, options, predicts), *head)
+    if checks.has_own_linear(linear_weight):  # such as a quantized one
+        return through_logits(
+            lambda x: dense(x, linear_weight, linear_bias), input, target, weight, options, predicts
+        )
+    return _head(options, predicts, *head)
+
+
+def through_logits(
+    layer: Callable[[Tensor], Tensor],
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    options: LossOptions,
+    predicts: bool,
+) -> Outcome:
+    """The head of a layer that must be called, and so gives all its logits at once."""
+    checks.floating("input", input)
+    checks.real("target", target)
+    if target.shape == input.shape[:-1] and not target.is_floating_point():
+        target = target.long()
+        input = _without_ignored_rows(input, target, options)
+    logits = layer(input)
+    class_dim = min(1, logits.dim() - 1)
+    by_class = target.movedim(-1, class_dim) if target.shape == logits.shape else target
+    loss = checked_loss(logits.movedim(-1, class_dim), by_class, weight, options)
+    return (loss, _predict(logits, target, options)) if predicts else loss
+
+
+def _head(
+    options: LossOptions,
+    predicts: bool,
+    input: Tensor,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    target: Tensor,
+    weight: Tensor | None,
+    shard: ClassShard | None = None,
+) -> Outcome:
+    input, *layer = checks.layers(input, linear_weight, linear_bias, prefix="linear_")
+    batch, classes = input.shape[:-1], linear_weight.shape[0]
+    target = targets.checked_target(target, input, (*batch, classes), len(batch))
+    has_labels = target.dim() == len(batch)
+    classes = classes if shard is None else shard.total_classes
+    weight = targets.class_weight(weight, input, classes, has_labels, options)
+    if not has_labels and shard is None:
+        targets.check_probabilities(target, len(batch))
+    target = targets.safe_to_save(target, has_labels, options)
+    target = target.reshape(-1) if has_labels else as_rows(target)
+
+    head = Head(as_rows(input), layer[0], layer[1], target, weight)
+    is_plain = shard is None and not is_watched() and _C.are_readable(*head)
+    if has_labels and shard is None and not is_plain:
+        targets.check_labels(target, classes, options.ignore_index)
+    result = _head_of_rows(head, options, predicts, shard, is_plain)
+    loss = result[0] if isinstance(result, tuple) else result
+    loss = loss.reshape(batch) if options.reduction == "none" else loss
+    return (loss, result[1].reshape(batch)) if predicts else loss
+
+
+def _head_of_rows(
+    head: Head, options: LossOptions, predicts: bool, shard: ClassShard | None, is_plain: bool
+) -> Outcome:
+    """For checked arguments. With `is_plain` they are CPU tensors that nothing is watching."""
+    x, linear_weight, linear_bias, target, weight = head
+    has_labels, classes = target.ndim == 1, linear_weight.shape[0]
+    ignored = is_plain and has_labels and _C.check_labels(target, classes, options.ignore_index)
+    if is_plain and not predicts and plan.is_faster_unfused(x, linear_weight, ignored):
+        layer = DenseFunction if x.itemsize > 2 else WideDenseFunction
+        logits = layer.apply_directly(x, linear_weight, linear_bias)
+        target = target if has_labels else computable_with(target, x.dtype)
+        loss = SoftmaxCrossEntropyFunction.apply_directly(logits, target, weight, options)
+        return loss if layer is DenseFunction else targets.rounded(loss, x)
+
+    is_tracked = not is_watched() and checks.is_tracked(*head)
+    if is_tracked and not plan.gradients_go_early(x, options.reduction):
+        # Backward will compute the logits again. Separate layers would let a user change the bias
+        # before then, and either factor if the other is frozen, so it gets copies of those.
+        head = Head(
+            x if linear_weight.requires_grad else x.clone(),
+            linear_weight if x.requires_grad else linear_weight.clone(),
+            None if linear_bias is None else linear_bias.clone(),
+            *head[3:],
+        )
+    result = run(DenseCrossEntropyFunction, *head, options, predicts, shard)
+    return (targets.rounded(result[0], x), result[1]) if predicts else targets.rounded(result, x)

@@ -1,70 +1,238 @@
+"""A run of Dense layers, each with an activation or "none", as one autograd node.
+
+    z[i] = x[i] W[i]ᵀ + b[i]        x[i + 1] = f[i](z[i])
+
+Backward is the chain rule: each layer's dx, times the slope of the activation below, is the g of
+the layer below. The kernels apply each activation, and each slope, as they write a product.
+
+`parameters` holds each layer's weight and bias in turn. A layer's *gate* is what its activation's
+backward reads: z[i] or x[i + 1].
+"""
+
+from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 from torch import Tensor
 
-from torchnn.backends import choose, reference
-from torchnn.dtypes import no_autocast
-from torchnn.internals import release_saved_tensors
-from torchnn.ops.dense import needs_of_layers
-from torchnn.ops.function import Function
+from torchnn.core.activation import ACTIVATIONS
+from torchnn.core.extension import _C
+from torchnn.core.function import Function
+from torchnn.core.internals import release_saved_tensors
+from torchnn.core.kernel import Grads, kernel, when_compiling_for_cpu
+from torchnn.ops.dense import (
+    dense_backward,
+    dense_forward,
+    dense_jvp,
+    empty_grads,
+    empty_output,
+    needed_grads,
+)
+
+
+def _keeps_z(activation: str) -> bool:
+    return activation != "none" and ACTIVATIONS[activation].backward_needs_input
+
+
+def _times_slope(grad: Any, activation: str, gate: Any) -> Any:
+    if grad is None or activation == "none":
+        return grad
+    return ACTIVATIONS[activation].backward_kernel(grad, gate)
+
+
+def _needs_of_layer(needs: Sequence[bool], i: int) -> tuple[bool, bool, bool]:
+    return any(needs[: 2 * i + 1]), needs[2 * i + 1], needs[2 * i + 2]
+
+
+# ---- One layer.
+
+
+@kernel(
+    cpu=lambda x, weight, bias, f, keep: _C.sequential(x, (weight, bias), (f,), keep),
+    shapes=lambda x, weight, bias, f, keep: _empty_outputs(x, (weight, bias), (f,), keep),
+)
+def layer_forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, keep: bool
+) -> list[Tensor]:
+    """The layer's output and, if `keep` and backward needs it, z."""
+    z = dense_forward(x, weight, bias)
+    y = z if activation == "none" else ACTIVATIONS[activation].forward_kernel(z)
+    return [y, z] if keep and _keeps_z(activation) else [y]
+
+
+@kernel(
+    cpu=lambda grad, x, weight, needs, below, gate: _C.sequential_backward(
+        grad, (x,), (weight,), (None,), ("none",), needs, (below, gate)
+    ),
+    shapes=empty_grads,
+)
+def layer_backward(
+    grad: Tensor,
+    x: Tensor | None,
+    weight: Tensor | None,
+    needs: Sequence[bool],
+    activation_below: str,
+    gate_below: Tensor | None,
+) -> Grads:
+    """From the gradient of this layer's z to that of the z below, and to its parameters'."""
+    grad_x, *others = dense_backward(grad, x, weight, needs)
+    return _times_slope(grad_x, activation_below, gate_below), *others
+
+
+# ---- The whole run. A small one takes one C++ call each way. A large one goes a layer at a time,
+# so that each layer's memory is freed as soon as it has served.
+
+
+def _is_small(x: Tensor, weights: Sequence[Tensor | None]) -> bool:
+    values = prod(x.shape[:-1]) * sum(w.shape[0] for w in weights if w is not None)
+    return when_compiling_for_cpu(x) and type(values) is int and 0 < values <= _C.most_hidden_values
+
+
+def _empty_outputs(
+    x: Tensor, parameters: Sequence[Any], activations: Sequence[str], keep: bool
+) -> list[Tensor]:
+    *hidden, last = weights = parameters[::2]
+    kept = [*hidden, *(w for w, f in zip(weights, activations) if _keeps_z(f))] if keep else []
+    return [empty_output(x, weight) for weight in (last, *kept)]
+
+
+@kernel(
+    cpu=_C.sequential,
+    shapes=_empty_outputs,
+    is_opaque=lambda x, parameters, *_: _is_small(x, parameters[::2]),
+)
+def sequential_forward(
+    x: Tensor, parameters: Sequence[Tensor | None], activations: Sequence[str], keep: bool
+) -> list[Tensor]:
+    """The last output and, if `keep`, the hidden layers' outputs and each z that backward needs."""
+    outputs, zs = [], []
+    for weight, bias, activation in zip(parameters[::2], parameters[1::2], activations):
+        x, *z = layer_forward(x, weight, bias, activation, keep)  # type: ignore[arg-type]
+        if keep:
+            outputs.append(x)
+            zs += z
+    return [x, *outputs[:-1], *zs]
+
+
+def _empty_run_grads(grad: Tensor, inputs: Any, weights: Any, *rest: Any) -> Grads:
+    needs, outputs = rest[-1], [*inputs[1:], grad]
+    layers = [
+        empty_grads(output, x, weight, (needs[0] and not i, needs[2 * i + 1], needs[2 * i + 2]))
+        for i, (output, x, weight) in enumerate(zip(outputs, inputs, weights))
+    ]
+    return [layers[0][0], *[each for layer in layers for each in layer[1:]]]
+
+
+@kernel(
+    cpu=_C.sequential_backward,
+    shapes=_empty_run_grads,
+    is_opaque=lambda grad, inputs, weights, *_: _is_small(grad, weights),
+)
+def sequential_backward(
+    grad: Tensor,
+    inputs: list[Tensor | None],
+    weights: Sequence[Tensor | None],
+    gates: list[Tensor | None],
+    activations: Sequence[str],
+    needs: Sequence[bool],
+) -> Grads:
+    """The gradients of x and the parameters. It empties `inputs` and `gates` on the way."""
+    grads: list[Tensor | None] = [None] * len(needs)
+    grad = _times_slope(grad, activations[-1], gates.pop())
+    for i in reversed(range(len(activations))):
+        wanted = _needs_of_layer(needs, i)
+        if not any(wanted):
+            break
+        below = (activations[i - 1], gates.pop()) if i else ("none", None)
+        grad, grads[2 * i + 1], grads[2 * i + 2] = layer_backward(  # type: ignore[assignment]
+            grad, inputs.pop(), weights[i], wanted, *below
+        )
+    grads[0] = grad if needs[0] else None
+    return grads
+
+
+def _unpack(ctx: Any) -> tuple[list[Any], Sequence[Any], list[Any]]:
+    """Each layer's input, weight and gate."""
+    activations, saved = ctx.activations, ctx.saved_tensors
+    depth = len(activations)
+    weights, inputs, zs = saved[:depth], [*saved[depth : 2 * depth]], saved[2 * depth : -1]
+    gates = [*inputs[1:], saved[-1]]
+    if zs:
+        remaining = iter(zs)
+        gates = [next(remaining) if _keeps_z(f) else y for f, y in zip(activations, gates)]
+    return inputs, weights, gates
 
 
 class SequentialFunction(Function):
-    """Dense layers, each with an activation ("none", "relu" or "sigmoid"), as one node.
-
-    `parameters` holds each layer's weight and bias in turn. Backward is the chain rule: each
-    layer's dx, times the slope of the activation below, is the next layer's g.
-    """
+    returns_intermediates = True
 
     @staticmethod
-    def forward(ctx: Any, activations: tuple[str, ...], x: Tensor, *parameters: Any) -> Tensor:
-        ctx.set_materialize_grads(False)
-        backend = choose(x, *parameters)
+    def forward(
+        ctx: Any, activations: tuple[str, ...], x: Tensor, *parameters: Tensor | None
+    ) -> tuple[Tensor, ...]:
         needs = ctx.needs_input_grad
         if True not in needs:
-            return backend.chain(x, parameters, activations, False)[-1]
-
-        # Frozen layers at the start have no backward pass, so nothing of theirs is kept.
-        ctx.frozen = frozen = max(needs.index(True) - 2, 0) // 2
-        if frozen:
-            x = backend.chain(x, parameters[: 2 * frozen], activations[:frozen], False)[-1]
-            parameters, activations = parameters[2 * frozen :], activations[frozen:]
-        *hidden, y = backend.chain(x, parameters, activations, True)
-        ctx.save_for_backward(None if activations[-1] == "none" else y, *parameters, x, *hidden)
+            return tuple(sequential_forward(x, parameters, activations, False))
+        y, *intermediates = sequential_forward(x, parameters, activations, True)
+        # Of what a user can reach, only that is saved which separate layers would save: a weight
+        # if a gradient passes through it, x for the first weight's gradient, and y as a gate.
+        unused, last = needs.index(True) // 2, activations[-1]
+        ctx.save_for_backward(
+            *[None] * unused,
+            *parameters[2 * unused :: 2],
+            x if needs[2] else None,
+            *intermediates,
+            None if last == "none" or _keeps_z(last) else y,
+        )
+        ctx.set_materialize_grads(False)
         ctx.activations = activations
-        return y
+        ctx.multiply_adds = x.numel() * parameters[0].shape[0] if needs[1] else 0  # type: ignore[union-attr]
+        return y, *intermediates
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        activations = ctx.activations
-        y, *inputs = ctx.saved_tensors
-        backend = choose(grad, y, *inputs)
-        parameters = inputs[: 2 * len(activations)]
-        del inputs[: len(parameters)]
-        if backend is reference or inputs[-1] is None:
-            # The saved hidden outputs are not in the graph, which a second derivative needs.
-            with no_autocast(grad):
-                inputs[1:] = backend.chain(inputs[0], parameters[:-2], activations[:-1], True)
+    def backward(ctx: Any, grad: Tensor, *intermediate_grads: Tensor | None) -> Grads:
+        inputs, weights, gates = _unpack(ctx)
         release_saved_tensors(ctx)
-
-        grad = backend.activate_backward(activations[-1], grad, y)
-        del y
-        skipped = 2 * ctx.frozen
-        needs = ctx.needs_input_grad
-        if needs[1]:  # the input's gradient may be all that is asked for
-            needs = needs_of_layers(ctx, inputs[0], parameters[0].shape[0])
-        needs = needs[1 + skipped :]
-        grads = backend.chain_backward(grad, inputs, parameters, activations, needs)
-        return (None,) * (1 + skipped) + tuple(grads)
+        needs = needed_grads(ctx, ctx.multiply_adds)
+        args = inputs, weights, gates, ctx.activations, needs[1:]
+        if intermediate_grads:
+            return None, *_second_backward(grad, intermediate_grads, *args)
+        return None, *sequential_backward(grad, *args)
 
     @staticmethod
-    def jvp(ctx: Any, _: None, x_dot: Tensor, *parameter_dots: Any) -> Tensor:
-        parameters = ctx.saved_tensors[1:]
-        x = parameters[len(parameter_dots)]
-        for i, activation in enumerate(ctx.activations):
-            weight, bias = parameters[2 * i : 2 * i + 2]
-            weight_dot, bias_dot = parameter_dots[2 * i : 2 * i + 2]
-            x_dot = reference.dense(x_dot, weight, None) + reference.dense(x, weight_dot, bias_dot)
-            x = reference.dense(x, weight, bias, activation)
-            x_dot = reference.activate_backward(activation, x_dot, x)
-        return x_dot
+    def jvp(ctx: Any, _: None, x_dot: Tensor, *parameter_dots: Any) -> tuple[Tensor, ...]:
+        outputs, zs = [], []
+        for i, (x, weight, gate) in enumerate(zip(*_unpack(ctx))):
+            z_dot = dense_jvp(x, weight, x_dot, *parameter_dots[2 * i : 2 * i + 2])
+            outputs.append(x_dot := _times_slope(z_dot, ctx.activations[i], gate))
+            zs += [z_dot] * _keeps_z(ctx.activations[i])
+        return x_dot, *outputs[:-1], *zs
+
+
+def _second_backward(
+    grad: Tensor | None,
+    intermediate_grads: Sequence[Tensor | None],
+    inputs: Sequence[Tensor | None],
+    weights: Sequence[Tensor | None],
+    gates: Sequence[Tensor | None],
+    activations: Sequence[str],
+    needs: Sequence[bool],
+) -> Grads:
+    """A second derivative sends gradients to the intermediates too. Each joins at its own layer."""
+
+    def add(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+        return b if a is None else a if b is None else a + b
+
+    depth = len(activations)
+    grads: list[Tensor | None] = [None] * len(needs)
+    output_grads, z_grads = [*intermediate_grads[: depth - 1], None], [*intermediate_grads]
+    for i in reversed(range(depth)):
+        grad = _times_slope(add(grad, output_grads[i]), activations[i], gates[i])
+        grad = add(grad, z_grads.pop()) if _keeps_z(activations[i]) else grad
+        if grad is not None:
+            wanted = _needs_of_layer(needs, i)
+            grad, grads[2 * i + 1], grads[2 * i + 2] = dense_backward(
+                grad, inputs[i], weights[i], wanted
+            )
+    grads[0] = grad
+    return grads

@@ -10,35 +10,44 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from torchnn.backends import PLAIN_TENSORS, has_loss_kernel
-from torchnn.backends.class_sharded import ClassShard
-from torchnn.checks import is_tracked
+from torchnn.core.checks import is_tracked
+from torchnn.core.kernel import PLAIN_TENSORS, triton_works
+from torchnn.heads.class_shard import ClassShard
+
+LocalOp = Callable[..., Any]
 
 
 class _Layout:
-    """How the classes, on dimension `dim` of `model`, lie on its mesh."""
+    """How the classes, on dimension `dim` of `scores` (logits or a weight), lie on its mesh."""
 
     def __init__(
-        self, model: Tensor, dim: int, input: Tensor, target: Any, weight: Any, *others: Any
+        self,
+        scores: Tensor,
+        dim: int,
+        input: Tensor,
+        target: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None = None,
     ) -> None:
         self.mesh = next(
-            t.device_mesh for t in (model, input, target, weight, *others) if isinstance(t, DTensor)
+            t.device_mesh for t in (scores, input, target, weight, bias) if isinstance(t, DTensor)
         )
         self.shard, self.axis = None, 0
         axes = [
-            i for i, place in enumerate(getattr(model, "placements", ())) if place == Shard(dim)
+            i for i, place in enumerate(getattr(scores, "placements", ())) if place == Shard(dim)
         ]
+        has_kernel = scores.is_cpu or (scores.is_cuda and triton_works())
         # The kernels give no gradient to the target or the class weights.
-        if len(axes) != 1 or not has_loss_kernel(model.device) or is_tracked(target, weight):
+        if len(axes) != 1 or not has_kernel or is_tracked(target, weight):
             return
-        classes, ranks = model.shape[dim], self.mesh.size(axes[0])
+        classes, ranks = scores.shape[dim], self.mesh.size(axes[0])
         widest = -(-classes // ranks)  # DTensor shards as torch.chunk does
         # A rank with nothing to compute has no kernel to run.
-        if model.numel() and input.numel() and (ranks - 1) * widest < classes:
+        if scores.numel() and input.numel() and (ranks - 1) * widest < classes:
             self.axis = axes[0]
             first = self.mesh.get_local_rank(self.axis) * widest
             group = self.mesh.get_group(self.axis)
-            self.shard = ClassShard(group, model.device, first, classes, widest)
+            self.shard = ClassShard(group, scores.device, first, classes, widest)
 
     def replicated(self, tensor: Tensor) -> DTensor:
         return DTensor.from_local(tensor, self.mesh, [Replicate()] * self.mesh.ndim)
@@ -56,7 +65,7 @@ class _Layout:
             places[self.axis] = Shard(class_dim)
         return _plain(spread.redistribute(placements=places).to_local())
 
-    def run(self, local_op: Callable[..., Any], width: int, *arguments: Any) -> Any:
+    def run(self, local_op: LocalOp, width: int, *arguments: Any) -> Any:
         """`width` is the number of classes that this rank really has."""
         try:
             if self.shard is not None:
@@ -79,7 +88,9 @@ def _plain(tensor: Tensor) -> Tensor:
 
 
 @torch.compiler.disable
-def softmax_cross_entropy(local_op: Any, input: Tensor, target: Any, weight: Any) -> Tensor:
+def softmax_cross_entropy(
+    local_op: LocalOp, input: Tensor, target: Tensor, weight: Tensor | None
+) -> Tensor:
     class_dim = min(1, input.dim() - 1)
     layout = _Layout(input, class_dim, input, target, weight)
     target_dim = class_dim if getattr(target, "shape", None) == input.shape else None
@@ -94,7 +105,12 @@ def softmax_cross_entropy(local_op: Any, input: Tensor, target: Any, weight: Any
 
 @torch.compiler.disable
 def dense_cross_entropy(
-    local_op: Any, input: Tensor, linear_weight: Tensor, linear_bias: Any, target: Any, weight: Any
+    local_op: LocalOp,
+    input: Tensor,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    target: Tensor,
+    weight: Tensor | None,
 ) -> Any:
     layout = _Layout(linear_weight, 0, input, target, weight, linear_bias)
     scores = (*input.shape[:-1], linear_weight.shape[0])

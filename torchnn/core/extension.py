@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 
 import torch
@@ -17,11 +17,12 @@ except ModuleNotFoundError as error:
 
 _INSTRUCTION_SETS = ("avx512", "avx2", "default")
 
+# A search for a symbol here goes on through the libraries that torch links to, wherever they lie.
+_libtorch = ctypes.CDLL(torch._C.__file__)
 
-def _find(name: str) -> int:
-    """The address of a symbol in torch's libraries, or 0."""
-    symbol = getattr(ctypes.CDLL(torch._C.__file__), name, None)
-    return ctypes.cast(symbol, ctypes.c_void_p).value or 0
+
+def _address_of(symbol: str) -> int:
+    return ctypes.cast(getattr(_libtorch, symbol, 0), ctypes.c_void_p).value or 0
 
 
 def _choose_instruction_set() -> str:
@@ -35,10 +36,23 @@ def _choose_instruction_set() -> str:
 
 
 @lru_cache(1024)
-def model_tensor(dtype: torch.dtype, *shape: int) -> torch.Tensor:
-    """A tensor with this shape and one element of memory."""
+def _template(dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    """A tensor with this shape and one element of memory, from which `empty_like` makes results."""
     stride = int(prod(shape) == 1)  # empty_like would keep the zero strides of one element
     return torch.empty_strided(shape, [stride] * len(shape), dtype=dtype, device="cpu")
+
+
+def _survive_forks() -> None:
+    """A forked child has none of its parent's OpenMP threads, and would wait for them forever.
+
+    Our kernels start those threads in programs where torch alone would not. So the threads are
+    stopped before a fork, and each process starts its own when it next needs them.
+    """
+    if pause := getattr(_libtorch, "omp_pause_resource_all", None):
+        omp_pause_soft = 1
+        os.register_at_fork(before=partial(pause, omp_pause_soft))
+    else:  # OpenMP before 5.0. DataLoader does the same in its workers.
+        os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
 
 
 def build_info() -> dict[str, str | int]:
@@ -53,5 +67,6 @@ def build_info() -> dict[str, str | int]:
 
 if torch.__version__ < "2.10.0.dev":
     raise ImportError(f"torchnn needs torch 2.10 or later, and found {torch.__version__}")
-_C.connect(torch, model_tensor, _find)
+_C.connect(torch, _template, _address_of)
 _C.use_instruction_set(_choose_instruction_set())
+_survive_forks()

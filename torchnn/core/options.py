@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 
 class LossOptions(NamedTuple):
-    """Checked options, as the Functions and back ends take them. A `softcap` of 0 is off."""
+    """Checked options, as the Functions and kernels take them. A `softcap` of 0 is off."""
 
     ignore_index: int = -100
     reduction: str = "mean"
@@ -20,6 +20,10 @@ class LossOptions(NamedTuple):
 
     def with_reduction(self, reduction: str) -> "LossOptions":
         return LossOptions(self[0], reduction, *self[2:])
+
+    def are_pytorchs(self) -> bool:
+        """Whether the options that PyTorch lacks are all off."""
+        return self[3:] == (1.0, 0.0, 0.0)
 
 
 DEFAULT_OPTIONS = LossOptions()

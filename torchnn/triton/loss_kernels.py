@@ -1,7 +1,7 @@
-"""The softmax loss in Triton, with the algebra of csrc/kernels/softmax_cross_entropy.h:
+"""The softmax loss in Triton, with the algebra of the C++ kernel:
 
-    q = w ((1 - smoothing) t + smoothing / C),   mass = sum of q,   cost = sum of q (max - z)
-    loss = cost + mass ln(sum) + z_loss lse^2,   dloss/dz = (mass + 2 z_loss lse) p - q
+    q = w ((1 - smoothing) t + smoothing / C),   q_sum = sum of q,   shortfall = sum of q (max - z)
+    loss = shortfall + q_sum ln(sum) + z_loss lse^2,   dloss/dz = (q_sum + 2 z_loss lse) p - q
 
 A program works on tiles of POSITIONS x CLASSES: one long row at a time, or many short ones. Each
 tensor of scores comes with three strides: of its rows, its classes, and the positions in a row.
@@ -73,7 +73,8 @@ def _spread_weights(probabilities, weight, klass, is_class, inside, smoothing, t
 # fmt: off
 @triton.jit(do_not_specialize=["positions"])
 def loss_forward(
-    results, statistics, logits, labels, probabilities, weight,
+    results, statistics, copy, copy_row, copy_class, copy_inner,
+    logits, labels, probabilities, weight,
     positions, inner, classes, first_class, total_classes, ignore_index,
     x_row, x_class, x_inner, t_row, t_class, t_inner,
     smoothing: tl.float64, scale: tl.float64, softcap: tl.float64, z_loss: tl.float64,
@@ -96,14 +97,17 @@ def loss_forward(
     lowest: tl.constexpr = -1.7976931348623157e308 if REAL.is_fp64() else -3.4028234663852886e38
     peak = tl.full((POSITIONS,), lowest, REAL)
     total = tl.zeros((POSITIONS,), REAL)
-    mass = tl.zeros((POSITIONS,), REAL)
-    cost = tl.zeros((POSITIONS,), REAL)
+    q_sum = tl.zeros((POSITIONS,), REAL)
+    shortfall = tl.zeros((POSITIONS,), REAL)
     start = 0
     while start < classes:  # the interpreter of Triton 3.6 cannot run `range` on NumPy 2.4
         klass = start + tl.arange(0, CLASSES)
         inside = kept[:, None] & (klass < classes)[None, :]
         x = logits + _offsets(position, klass, inner, x_row, x_class, x_inner)
         z, _slope = _logits(x, inside, scale, softcap, SCALED, CAPPED)
+        if copy is not None:
+            to = copy + _offsets(position, klass, inner, copy_row, copy_class, copy_inner)
+            tl.store(to, tl.load(x, inside, 0.0), exists[:, None] & (klass < classes)[None, :])
         new_peak = tl.maximum(peak, tl.max(z, 1))
         total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(z - new_peak[:, None]), 1)
         if SMOOTHED or probabilities is not None:
@@ -113,8 +117,9 @@ def loss_forward(
             q = _spread_weights(
                 t, weight, first_class + klass, klass < classes, inside, smoothing, total_classes
             )
-            cost += _weigh(mass, new_peak - peak) + tl.sum(_weigh(q, new_peak[:, None] - z), 1)
-            mass += tl.sum(q, 1)
+            shortfall += _weigh(q_sum, new_peak - peak)
+            shortfall += tl.sum(_weigh(q, new_peak[:, None] - z), 1)
+            q_sum += tl.sum(q, 1)
         peak = new_peak
         start += CLASSES
 
@@ -123,21 +128,21 @@ def loss_forward(
         is_here = kept & (local >= 0) & (local < classes)
         x_label = logits + position // inner * x_row + position % inner * x_inner + local * x_class
         z_label, _label_slope = _logits(x_label, is_here, scale, softcap, SCALED, CAPPED)
-        gain = tl.where(is_here | (share != share), (1 - smoothing) * share, 0.0)
-        cost += _weigh(gain, peak - z_label)
-        mass += gain
+        q_label = tl.where(is_here | (share != share), (1 - smoothing) * share, 0.0)
+        shortfall += _weigh(q_label, peak - z_label)
+        q_sum += q_label
 
     log_total = tl.log(total)
     lse = peak + log_total
-    loss = cost + mass * log_total + _weigh(z_loss, lse * lse)
+    loss = shortfall + q_sum * log_total + _weigh(z_loss, lse * lse)
     tl.store(results + position, tl.where(kept, loss, 0.0), exists)
     tl.store(results + positions + position, share, exists)
     if statistics is not None:
         at = statistics + position
         tl.store(at, peak, exists)
         tl.store(at + positions, total, exists)
-        tl.store(at + positions + positions, mass, exists)
-        tl.store(at + positions + positions + positions, cost, exists)
+        tl.store(at + positions + positions, q_sum, exists)
+        tl.store(at + positions + positions + positions, shortfall, exists)
 
 
 # fmt: off
@@ -168,15 +173,15 @@ def loss_backward(
     at = statistics + position
     peak = tl.load(at, kept, 0.0)
     total = tl.load(at + positions, kept, 1.0)
-    mass = tl.load(at + positions + positions, kept, 0.0)
-    mass += _weigh(2 * z_loss, peak + tl.log(total))
+    q_sum = tl.load(at + positions + positions, kept, 0.0)
+    q_sum += _weigh(2 * z_loss, peak + tl.log(total))
     divisor = tl.load(statistics + positions + positions + positions + positions)
     upstream = tl.load(grad + position // inner * g_row + position % inner * g_inner, kept, 0.0)
 
     inside = kept[:, None] & (klass < classes)[None, :]
     x = logits + _offsets(position, klass, inner, x_row, x_class, x_inner)
     z, slope = _logits(x, inside, scale, softcap, SCALED, CAPPED)
-    dz = (mass / total)[:, None] * tl.exp(z - peak[:, None])
+    dz = (q_sum / total)[:, None] * tl.exp(z - peak[:, None])
     if SMOOTHED or probabilities is not None:
         t = probabilities
         if probabilities is not None:

@@ -1,0 +1,65 @@
+"""What the activations share. Each declares two kernels, and gets its Function from here."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from torchnn.core import checks
+from torchnn.core.dtypes import COMPUTE_DTYPE
+from torchnn.core.function import Function
+from torchnn.core.kernel import Kernel
+from torchnn.core.run import run
+
+# By the names under which Sequential and the C++ products know them.
+ACTIVATIONS: dict[str, type["Activation"]] = {}
+
+
+class Activation(Function):
+    """y = f(x) for each element, so dx = g f'(x). A subclass sets these four, and gets the rest."""
+
+    name: ClassVar[str]
+    forward_kernel: ClassVar[Kernel[[Tensor], Tensor]]
+    # Takes g, and x if `backward_needs_input` or else y. Needing only y lets x be freed.
+    backward_kernel: ClassVar[Kernel[[Tensor, Tensor], Tensor]]
+    backward_needs_input: ClassVar[bool]
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            ACTIVATIONS[cls.name] = cls
+            for method in _methods(
+                cls.forward_kernel, cls.backward_kernel, cls.backward_needs_input
+            ):
+                if method.__name__ not in vars(cls):
+                    setattr(cls, method.__name__, staticmethod(method))
+        super().__init_subclass__()
+
+
+def _methods(
+    f: Callable[..., Tensor], times_slope: Callable[..., Tensor], needs_input: bool
+) -> list[Callable[..., object]]:
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        y = f(x)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x if needs_input else y)
+        return y
+
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return times_slope(grad, *ctx.saved_tensors)
+
+    def jvp(ctx: Any, x_dot: Tensor, *_: None) -> Tensor:
+        return times_slope(x_dot, *ctx.saved_tensors)
+
+    return [forward, backward, jvp]
+
+
+def activate(function: type[Activation], twin: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+    """Checks a user's input. Integers become floats, and `twin` takes sparse or nested input."""
+    if checks.are_alike(input):
+        return function.apply_directly(input)
+    if checks.is_irregular(input):
+        return twin(input)
+    checks.real("input", input)
+    dtype = input.dtype if input.dtype in COMPUTE_DTYPE else torch.get_default_dtype()
+    return run(function, input.to(dtype))

@@ -1,0 +1,70 @@
+"""Following `torch.autocast`, which does not reach into a Function by itself."""
+
+import threading
+import weakref
+from contextlib import AbstractContextManager, nullcontext
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from torchnn.core.dtypes import COMPUTE_DTYPE
+from torchnn.core.internals import is_watched, version
+
+T = TypeVar("T")
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """The dtype of matrix products on this tensor's device, if autocast is on there."""
+    device = "cpu" if tensor.is_cpu else tensor.device.type
+    is_available = device == "cpu" or torch.amp.is_autocast_available(device)
+    if is_available and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return None
+
+
+def no_autocast(tensor: Tensor) -> AbstractContextManager[object]:
+    """For arithmetic whose dtypes have been settled."""
+    if autocast_dtype(tensor) is None:
+        return nullcontext()
+    return torch.autocast(tensor.device.type, enabled=False)
+
+
+def cast(argument: T, dtype: torch.dtype) -> T | Tensor:
+    """What autocast does to an argument. It leaves float64 alone, and all but float tensors."""
+    if not isinstance(argument, Tensor) or COMPUTE_DTYPE.get(argument.dtype) is not torch.float32:
+        return argument
+    is_weight = argument.requires_grad and argument.is_leaf and argument.dtype is not dtype
+    if not is_weight or is_watched():
+        return argument.to(dtype)
+    # As in PyTorch, a layer that is called many times in one autocast region casts its weight once.
+    casts, key = _region_cache(argument), (id(argument), dtype, torch.is_grad_enabled())
+    if key not in casts or casts[key][0] != version(argument):
+        casts[key] = version(argument), argument.to(dtype), argument  # holding it keeps its id
+    return casts[key][1]
+
+
+class _Casts(dict[object, tuple[object, Tensor, Tensor]]):
+    """A dict that can be referred to weakly."""
+
+
+_this_thread = threading.local()
+
+
+def _region_cache(weight: Tensor) -> _Casts:
+    """A dict that is dropped when PyTorch clears its own cache of casts, as the region ends.
+
+    Python cannot reach that cache. So autocast is given a tiny weight to cache, and the dict is
+    attached to the autograd node of that weight's cast, which only PyTorch's cache keeps alive.
+    """
+    casts = getattr(_this_thread, "casts", lambda: None)()
+    if casts is None:
+        # These hooks hide the product from any outer ones, such as those of checkpointing.
+        save_nothing = saved_tensors_hooks(lambda tensor: None, lambda _: weight)
+        with torch.inference_mode(False), torch.enable_grad(), save_nothing:
+            tiny = torch.ones(1, 1, dtype=torch.float32, device=weight.device, requires_grad=True)
+            node = torch.mm(tiny, tiny).grad_fn.next_functions[0][0]  # type: ignore[union-attr]
+        node.metadata["torchnn"] = casts = _Casts()  # type: ignore[index, union-attr]
+        _this_thread.casts = weakref.ref(casts)
+    return casts

@@ -1,0 +1,97 @@
+"""The base of every op: what makes `forward`, `backward` and `jvp` work with all of PyTorch."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.autograd.function import FunctionCtx
+
+from torchnn.core.internals import (
+    bare_apply,
+    can_transform_functions,
+    is_functionalizing,
+    is_recording_for_export,
+    is_transformed,
+    is_watched,
+)
+from torchnn.core.transforms import apply_transformed, has_true_derivatives
+
+
+class NoContext(FunctionCtx):
+    """The `ctx` of a call that has no backward pass."""
+
+    def __init__(self, inputs: int) -> None:
+        self.needs_input_grad = (False,) * inputs
+
+
+class Function(torch.autograd.Function):
+    """A `torch.autograd.Function` in the classic style that also serves `torch.func` and export.
+
+    A subclass writes `forward(ctx, ...)`, `backward` and, for forward mode, `jvp`. It differs from
+    PyTorch's base in these ways:
+
+    - `ctx.needs_input_grad` is all False when no backward pass can follow.
+    - After `ctx.set_materialize_grads(False)`, `backward` is skipped if it would get only None.
+    - `jvp` finds what `forward` saved for backward, unless that saved others for forward.
+    - With `returns_intermediates`, `forward` returns a tuple of which callers get the first item.
+      The others are there to be saved. Being outputs, they are part of the graph, so a second
+      derivative passes through them. Only then does `backward` get their gradients as well.
+    """
+
+    returns_intermediates: ClassVar[bool] = False
+    forward_rule: ClassVar[Callable[..., Any]]
+    _record: ClassVar[Callable[..., Any]]
+
+    def __init_subclass__(cls) -> None:
+        cls._record = bare_apply(cls)
+        if "backward" in vars(cls):
+            cls.backward = staticmethod(_unless_undefined(cls.backward, cls.returns_intermediates))  # type: ignore[method-assign]
+        # Dynamo refuses a Function with a `jvp`, and only the transformable form has use for it.
+        if "jvp" in vars(cls):
+            cls.forward_rule = staticmethod(cls.jvp)
+            cls.jvp = staticmethod(torch.autograd.Function.jvp)  # type: ignore[method-assign]
+
+    @classmethod
+    def apply(cls, *args: Any) -> Any:
+        if is_watched() and cls._is_left_to_autograd():
+            outputs = cls.forward(NoContext(len(args)), *args)
+        elif is_transformed():
+            outputs = apply_transformed(cls, args)
+        elif is_grad_enabled():
+            outputs = super().apply(*args)
+        else:
+            outputs = cls.forward(NoContext(len(args)), *args)
+        return outputs[0] if cls.returns_intermediates else outputs
+
+    @classmethod
+    def apply_directly(cls, *args: Any) -> Any:
+        """`apply` in fewer steps, for plain tensors that nothing is watching."""
+        if is_grad_enabled():
+            outputs = cls._record(*args)
+        else:
+            outputs = cls.forward(NoContext(len(args)), *args)
+        return outputs[0] if cls.returns_intermediates else outputs
+
+    @classmethod
+    def _is_left_to_autograd(cls) -> bool:
+        """Whether `forward` runs as ordinary torch ops, with no Function around them."""
+        if is_recording_for_export() or is_functionalizing():
+            return True
+        return not can_transform_functions and is_transformed() and has_true_derivatives(cls)
+
+
+def _unless_undefined(backward: Callable[..., Any], hides_others: bool) -> Callable[..., Any]:
+    """No upstream gradient gives none. Zeros would turn an infinite input into NaN."""
+
+    @wraps(backward)
+    def guarded(ctx: Any, grad: Tensor | None, *others: Tensor | None) -> Any:
+        for other in others:
+            if other is not None:
+                return backward(ctx, grad, *others)
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
+        return backward(ctx, grad) if hides_others else backward(ctx, grad, *others)
+
+    return guarded

@@ -1,0 +1,214 @@
+"""Every use of PyTorch's private API in Python.
+
+Each name is looked up once. Where a torch version lacks it, the fallback gives the cautious answer,
+which sends the call down a slower route that is right in any case.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from operator import attrgetter
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+missing: list[str] = []
+
+
+def _find(path: str, fallback: object) -> Any:
+    try:
+        return attrgetter(path)(torch)
+    except AttributeError:
+        missing.append(path)
+        return fallback
+
+
+# ---- Transforms, tracers and modes.
+
+_functorch_is_active = _find("_C._are_functorch_transforms_active", lambda: True)
+_knows_dual_level = _find("autograd.forward_ad._current_level", None) is not None
+_transform_stack = _find("_C._functorch.get_interpreter_stack", None)
+_set_forward_mode = _find("autograd.forward_ad._set_fwd_grad_enabled", None)
+_dispatch_mode_count = _find("_C._len_torch_dispatch_stack", lambda: 1)
+_pre_dispatch_mode_count = _find("_ops._len_torch_dispatch_stack_pre_dispatch", lambda: 1)
+_function_modes = _find("overrides._get_current_function_mode_stack", lambda: [None])
+has_function_mode = _find("_C._is_torch_function_mode_enabled", lambda: True)
+_is_jit_tracing = _find("_C._is_tracing", getattr(torch.jit, "is_tracing", bool))
+
+# Whether a Function can take part in every transform. If not, autograd differentiates its formula.
+can_transform_functions = _transform_stack is not None and _set_forward_mode is not None
+
+# Tells a compiler that a relation between sizes holds, and has it check that at run time.
+assume = _find("_check", lambda condition: None)
+
+softmax_backward_in_torch = _find("_softmax_backward_data", lambda *_: NotImplemented)
+
+# The tensors with which torch.compile traces. They stand for plain ones.
+TRACING_TENSORS = tuple(
+    _find(f"_subclasses.{path}", type(None))
+    for path in ("fake_tensor.FakeTensor", "functional_tensor.FunctionalTensor")
+)
+
+
+def is_watched() -> bool:
+    """Whether a compiler, a transform, a tracer or a dispatch mode must see each operation."""
+    return (
+        is_dynamo_compiling()
+        or _functorch_is_active()
+        or not _knows_dual_level
+        or forward_ad._current_level >= 0
+        or _dispatch_mode_count() > 0
+        or (has_function_mode() and _pre_dispatch_mode_count() > 0)
+        or _is_jit_tracing()
+    )
+
+
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform or forward-mode AD is at work."""
+    return _functorch_is_active() or not _knows_dual_level or forward_ad._current_level >= 0
+
+
+def is_functionalizing() -> bool:
+    """Whether `torch.func.functionalize` is at work, which takes no autograd.Function."""
+    levels = _transform_stack and _transform_stack()
+    return any(level.key().name == "Functionalize" for level in levels or ())
+
+
+def is_recording_for_export() -> bool:
+    """Whether a program is being recorded that should run without torchnn."""
+    return torch.compiler.is_exporting() or (not is_dynamo_compiling() and _is_jit_tracing())
+
+
+def has_only_default_device_mode() -> bool:
+    """Whether no `TorchFunctionMode` is on but that of `torch.set_default_device`."""
+    return all(type(mode).__name__ == "DeviceContext" for mode in _function_modes())
+
+
+def forward_mode_enabled() -> AbstractContextManager[None]:
+    """Lets an outer forward-mode transform see the operations inside a `jvp`."""
+    if _set_forward_mode is None:
+        raise NotImplementedError("with this torch, a subclass of ops.Function has no forward mode")
+    return _set_forward_mode(True)
+
+
+# ---- Autograd.
+
+_saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", lambda _: True)
+_will_execute = _find("_C._will_engine_execute_node", lambda node: True)
+_clear_saved = _find("_C._FunctionBase.maybe_clear_saved_tensors", lambda ctx: None)
+# Whether the running backward pass keeps its graph, so that another may read the saved tensors.
+retains_graph = _find("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
+
+
+def bare_apply(function: type) -> Callable[..., Any]:
+    """`function.apply` without its Python prelude, which only tensors from `torch.func` need."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[arg-type, misc]
+
+
+def release_saved_tensors(ctx: Any) -> None:
+    """Lets go of a node's saved tensors during its backward pass, unless the graph is retained."""
+    if not is_dynamo_compiling() and hasattr(ctx, "next_functions"):
+        _clear_saved(ctx)
+
+
+def has_saved_tensor_hooks() -> bool:
+    return not is_dynamo_compiling() and _saved_tensor_hooks(False) is not None
+
+
+def wanted_grads(ctx: Any) -> tuple[bool, ...]:
+    """`ctx.needs_input_grad`, less what this backward pass, such as `grad(y, x)`, will not use."""
+    if is_dynamo_compiling() or not hasattr(ctx, "next_functions"):
+        return ctx.needs_input_grad
+    nodes = (node for node, _ in ctx.next_functions if node is not None)
+    return tuple(needs and _is_awaited(next(nodes)) for needs in ctx.needs_input_grad)
+
+
+def _is_awaited(node: object) -> bool:
+    try:
+        return _will_execute(node)
+    except RuntimeError:  # torch raises for a leaf whose gradient autograd.grad was asked for
+        return True
+
+
+def is_view(tensor: Tensor) -> bool:
+    return getattr(tensor, "_base", tensor) is not None
+
+
+def version(tensor: Tensor) -> object:
+    """A value that changes when the tensor is changed in place."""
+    return getattr(tensor, "_version", object())
+
+
+# ---- Modules.
+
+has_global_hooks = _find("nn.modules.module._has_any_global_hook", lambda: True)
+_MODULE_GLOBALS = vars(nn.modules.module)
+
+# The method with which DataParallel makes a shallow copy of a module for each device.
+REPLICATE = "_replicate_for_data_parallel"
+
+
+class EquivalentForward:
+    """A `forward`, set on one module, that computes the same as its class's `forward`."""
+
+    owner: Callable[[], nn.Module | None]
+
+
+def is_customized(module: nn.Module) -> bool:
+    """Whether calling `module` would compute anything but its class's `forward`."""
+    state = module.__dict__
+    if "forward" in state:
+        forward = state["forward"]
+        if not isinstance(forward, EquivalentForward) or forward.owner() is not module:
+            return True
+    try:
+        return bool(
+            state["_forward_hooks"]
+            or state["_forward_pre_hooks"]
+            or state["_backward_hooks"]
+            or state["_backward_pre_hooks"]
+            or "_compiled_call_impl" in state
+            or type(module).__call__ is not nn.Module.__call__
+        )
+    except KeyError:
+        return True
+
+
+def backward_hooks(module: nn.Module) -> dict[int, object]:
+    """The module's own dict of them, which every shallow copy of the module shares."""
+    return vars(module).get("_backward_hooks", {0: "unknown"})
+
+
+def module_called_from(frame: FrameType) -> nn.Module | None:
+    """The module whose `__call__` is running in this frame, if it is such a frame."""
+    return frame.f_locals.get("self") if frame.f_globals is _MODULE_GLOBALS else None
+
+
+def column_parallel_hook(layer: nn.Module) -> Callable[..., Any] | None:
+    """The hook that prepares a layer's input, if `ColwiseParallel`'s two are all that it has."""
+    if not any(place.is_shard(0) for place in getattr(layer.weight, "placements", ())):
+        return None
+    kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+    hooks = [hook for kind in kinds for hook in getattr(layer, kind, {}).values()]
+    names = [getattr(hook, "__qualname__", "").split(".")[0] for hook in hooks]
+    return hooks[0] if names == ["distribute_module"] * 2 and "forward" not in vars(layer) else None
+
+
+def weight_and_bias(layer: nn.Module) -> tuple[Tensor, Tensor | None]:
+    """A layer's parameters, without the microsecond that each takes through `__getattr__`."""
+    try:
+        parameters = layer._parameters
+        return parameters["weight"], parameters["bias"]  # type: ignore[return-value]
+    except (AttributeError, KeyError):
+        return layer.weight, layer.bias  # type: ignore[return-value]
+
+
+def buffer(module: nn.Module, name: str) -> Tensor | None:
+    """The same for a buffer."""
+    try:
+        return module._buffers[name]
+    except (AttributeError, KeyError):
+        return getattr(module, name)

@@ -1,0 +1,36 @@
+"""Accuracy. It is a count, and has no gradient."""
+
+import torch
+from torch import Tensor
+
+from torchnn.core import checks, targets
+from torchnn.core.options import as_integer
+
+
+def accuracy(input: Tensor, target: Tensor, *, ignore_index: int = -100) -> Tensor:
+    """The share of kept positions whose highest score is at the label; NaN if none is kept.
+
+    `input` holds logits or probabilities and `target` labels or one-hot rows, shaped as for
+    `softmax_cross_entropy`. One column holds binary logits, and its target 0 or 1. The result is a
+    float32 scalar.
+    """
+    ignore_index = as_integer("ignore_index", ignore_index)
+    checks.floating("input", input)
+    scores = input.detach()
+    class_dim = min(1, scores.dim() - 1)
+    if scores.dim() and scores.shape[class_dim] == 1:
+        checks.beside("target", target, input)
+        target = target.squeeze(class_dim) if target.shape == scores.shape else target
+        target = target.round().long() if target.is_floating_point() else target
+        # A binary logit is class 1's score against a score of 0 for class 0.
+        scores = torch.cat([torch.zeros_like(scores), scores], class_dim)
+    scores, labels = targets.scores_and_target(scores, target)
+    if scores.shape[1] == 0:
+        raise ValueError(f"input must have at least one class, got shape {tuple(input.shape)}")
+    if labels.dim() == scores.dim():
+        labels = labels.max(1).indices
+    targets.check_labels(labels, scores.shape[1], ignore_index)
+    kept = labels != ignore_index
+    # Tensor.max finds the same index as argmax, and several times as fast across positions.
+    is_right = (scores.max(1).indices == labels) & kept
+    return is_right.sum().float() / kept.sum()
