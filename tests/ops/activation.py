@@ -52,3 +52,12 @@ class Activation:
         else:
             with pytest.raises(TypeError, match="int64"):
                 self.ours(x)
+
+    @pytest.mark.parametrize("scale", [1e-20, 0.01, 1, 30])
+    def test_error_is_within_twice_pytorchs(self, instruction_set, scale):
+        x = scale * torch.randn(20_000)
+        exact = self.twin(x.double())
+        ours, theirs = (
+            (f(x) - exact).abs() / exact.abs().clamp_min(1e-37) for f in (self.ours, self.twin)
+        )
+        assert ours.max() <= 2 * theirs.max()

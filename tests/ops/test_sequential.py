@@ -25,6 +25,9 @@ from torchnn import _C
 from torchnn.core.product import ANY_PRODUCT
 from torchnn.ops.dense import dense_backward
 from torchnn.ops.sequential import sequential_backward
+from torchnn.sequential import ACTIVATION_LAYERS
+
+ACTIVATIONS = [None, *[layer.__base__ for layer in ACTIVATION_LAYERS]]
 
 
 def network(widths, activations):
@@ -52,8 +55,8 @@ def nodes(output):
     return names
 
 
-@pytest.mark.parametrize("last", [None, nn.ReLU, nn.Sigmoid])
-@pytest.mark.parametrize("hidden", [None, nn.ReLU, nn.Sigmoid])
+@pytest.mark.parametrize("last", ACTIVATIONS)
+@pytest.mark.parametrize("hidden", ACTIVATIONS)
 @pytest.mark.parametrize("batch", [(), (0,), (2,), (61,), (3, 5)], ids=str)
 def test_activations(device, batch, hidden, last):
     twin = network([40, 67, 33, 40], [hidden, hidden, last]).to(device)
@@ -85,8 +88,8 @@ def test_every_frozen_mix(device):
         check_network(twin, tensors[0])
 
 
-@pytest.mark.parametrize("last", [None, nn.ReLU, nn.Sigmoid])
-@pytest.mark.parametrize("hidden", list(product([None, nn.ReLU, nn.Sigmoid], repeat=2)))
+@pytest.mark.parametrize("last", ACTIVATIONS)
+@pytest.mark.parametrize("hidden", list(product(ACTIVATIONS, repeat=2)))
 def test_second_derivatives_are_none_where_the_twins_are(hidden, last):
     twin, x = network([4, 4, 4, 1], [*hidden, last]), leaf(6, 4)
     leaves = [x, *twin.parameters()]
