@@ -47,8 +47,8 @@ def as_ours(twin):
             return dense
         case nn.ReLU():
             return torchnn.ReLU(twin.inplace)
-        case nn.Sigmoid():
-            return torchnn.Sigmoid()
+        case nn.Sigmoid() | nn.Tanh():
+            return getattr(torchnn, type(twin).__name__)()
         case nn.Softmax():
             return torchnn.Softmax(twin.dim)
         case nn.MSELoss():
@@ -99,6 +99,7 @@ OPS = {
     "relu": lambda: twins(nn.ReLU(), rows),
     "relu in place": lambda: twins(nn.Sequential(nn.ConstantPad1d(1, 0.5), nn.ReLU(True)), rows),
     "sigmoid": lambda: twins(nn.Sigmoid(), rows),
+    "tanh": lambda: twins(nn.Tanh(), rows),
     "softmax": lambda: twins(nn.Softmax(-1), rows),
     "step": lambda: (torchnn.Step(), Formula(judge.step), rows),
     "squared error": lambda: twins(nn.MSELoss(), pair),

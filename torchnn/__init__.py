@@ -14,6 +14,7 @@ from torchnn.modules import (
     SoftmaxCrossEntropy,
     SquaredError,
     Step,
+    Tanh,
 )
 from torchnn.sequential import Sequential
 
@@ -28,6 +29,7 @@ __all__ = [
     "SoftmaxCrossEntropy",
     "SquaredError",
     "Step",
+    "Tanh",
     "build_info",
     "convert",
     "explain",

@@ -12,6 +12,7 @@ from torchnn.ops.softmax import softmax
 from torchnn.ops.softmax_cross_entropy import softmax_cross_entropy
 from torchnn.ops.squared_error import squared_error
 from torchnn.ops.step import step
+from torchnn.ops.tanh import tanh
 
 __all__ = [
     "accuracy",
@@ -24,6 +25,7 @@ __all__ = [
     "softmax_cross_entropy",
     "squared_error",
     "step",
+    "tanh",
 ]
 
 for _name in __all__:

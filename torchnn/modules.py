@@ -55,6 +55,15 @@ class Sigmoid(nn.Sigmoid):
         return F.sigmoid(input)
 
 
+class Tanh(nn.Tanh):
+    """The hyperbolic tangent. The twin of `nn.Tanh`."""
+
+    fuses_as = "tanh"
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.tanh(input)
+
+
 class Softmax(nn.Softmax):
     """`exp(input)`, scaled to sum to 1 along `dim`. The twin of `nn.Softmax`."""
 

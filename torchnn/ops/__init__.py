@@ -16,6 +16,7 @@ from torchnn.ops.softmax import SoftmaxFunction
 from torchnn.ops.softmax_cross_entropy import SoftmaxCrossEntropyFunction
 from torchnn.ops.squared_error import SquaredErrorFunction
 from torchnn.ops.step import StepFunction
+from torchnn.ops.tanh import TanhFunction
 
 __all__ = [
     "CategoricalCrossEntropyFunction",
@@ -30,4 +31,5 @@ __all__ = [
     "SoftmaxFunction",
     "SquaredErrorFunction",
     "StepFunction",
+    "TanhFunction",
 ]
