@@ -47,7 +47,7 @@ def as_ours(twin):
             return dense
         case nn.ReLU():
             return torchnn.ReLU(twin.inplace)
-        case nn.Sigmoid() | nn.Tanh():
+        case nn.Sigmoid() | nn.Tanh() | nn.SiLU():
             return getattr(torchnn, type(twin).__name__)()
         case nn.Softmax():
             return torchnn.Softmax(twin.dim)
@@ -100,6 +100,7 @@ OPS = {
     "relu in place": lambda: twins(nn.Sequential(nn.ConstantPad1d(1, 0.5), nn.ReLU(True)), rows),
     "sigmoid": lambda: twins(nn.Sigmoid(), rows),
     "tanh": lambda: twins(nn.Tanh(), rows),
+    "silu": lambda: twins(nn.SiLU(), rows),
     "softmax": lambda: twins(nn.Softmax(-1), rows),
     "step": lambda: (torchnn.Step(), Formula(judge.step), rows),
     "squared error": lambda: twins(nn.MSELoss(), pair),
@@ -123,6 +124,9 @@ OPS = {
     ),
     "sequential": lambda: twins(
         nn.Sequential(nn.Linear(5, 4), nn.ReLU(), nn.Linear(4, 3, False), nn.Sigmoid()), rows
+    ),
+    "sequential, gates on inputs": lambda: twins(
+        nn.Sequential(nn.Linear(5, 4), nn.SiLU(), nn.Linear(4, 3), nn.SiLU()), rows
     ),
     "head": lambda: head(labelled),
     "head, soft": lambda: head(partial(soft, classes=4), reduction="none", **EXTRAS),

@@ -304,7 +304,9 @@ def test_a_subclass_that_wraps_tensors(op):
 
 
 # The twins of the others refuse sparse input themselves.
-@all_but("dense 3-d, no bias", "relu in place", "sigmoid")
+@all_but(
+    "dense 3-d, no bias", "relu in place", "sigmoid", "tanh", "silu", "sequential, gates on inputs"
+)
 def test_sparse_input(op):
     x, *rest = (arg.detach() for arg in op.args)
     if op.name in ("dense", "relu", "sequential"):

@@ -8,6 +8,7 @@ from torchnn.ops.dense import dense
 from torchnn.ops.dense_cross_entropy import dense_cross_entropy
 from torchnn.ops.relu import relu
 from torchnn.ops.sigmoid import sigmoid
+from torchnn.ops.silu import silu
 from torchnn.ops.softmax import softmax
 from torchnn.ops.softmax_cross_entropy import softmax_cross_entropy
 from torchnn.ops.squared_error import squared_error
@@ -21,6 +22,7 @@ __all__ = [
     "dense_cross_entropy",
     "relu",
     "sigmoid",
+    "silu",
     "softmax",
     "softmax_cross_entropy",
     "squared_error",

@@ -64,6 +64,15 @@ class Tanh(nn.Tanh):
         return F.tanh(input)
 
 
+class SiLU(nn.SiLU):
+    """`input * sigmoid(input)`. The twin of `nn.SiLU`."""
+
+    fuses_as = "silu"
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.silu(input, self.inplace)
+
+
 class Softmax(nn.Softmax):
     """`exp(input)`, scaled to sum to 1 along `dim`. The twin of `nn.Softmax`."""
 

@@ -53,6 +53,8 @@ LAYERS = {
     "softmax": lambda n: nn.Softmax(-1),
     "softmax of columns": lambda n: nn.Softmax(0),
     "tanh": lambda n: nn.Tanh(),
+    "silu": lambda n: nn.SiLU(),
+    "silu in place": lambda n: nn.SiLU(True),
     "scale in place": lambda n: Call("mul_", 2),
     "view": lambda n: Call("narrow", -1, 0, n),
     "transposed": lambda n: nn.Sequential(

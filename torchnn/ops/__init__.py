@@ -12,6 +12,7 @@ from torchnn.ops.dense_cross_entropy import DenseCrossEntropyFunction
 from torchnn.ops.relu import ReLUFunction
 from torchnn.ops.sequential import SequentialFunction
 from torchnn.ops.sigmoid import SigmoidFunction
+from torchnn.ops.silu import SiLUFunction
 from torchnn.ops.softmax import SoftmaxFunction
 from torchnn.ops.softmax_cross_entropy import SoftmaxCrossEntropyFunction
 from torchnn.ops.squared_error import SquaredErrorFunction
@@ -26,6 +27,7 @@ __all__ = [
     "LossOptions",
     "ReLUFunction",
     "SequentialFunction",
+    "SiLUFunction",
     "SigmoidFunction",
     "SoftmaxCrossEntropyFunction",
     "SoftmaxFunction",
