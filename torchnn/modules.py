@@ -8,12 +8,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import wrap
 
 from torchnn import functional as F
 from torchnn.core.checks import is_distributed
 from torchnn.core.internals import buffer, column_parallel_hook, is_customized, weight_and_bias
-from torchnn.core.options import as_integer, check_eps, check_reduction, check_size, loss_options
-from torchnn.ops.dense_cross_entropy import through_logits
+from torchnn.core.options import (
+    LossOptions,
+    as_integer,
+    check_eps,
+    check_reduction,
+    check_size,
+    loss_options,
+)
+from torchnn.ops.dense_cross_entropy import Outcome, checked_head, through_logits
+from torchnn.ops.softmax_cross_entropy import checked_loss
+
+# Each is one node of a symbolic trace, as the functions of `torchnn.functional` are.
+wrap("checked_head")
+wrap("checked_loss")
 
 Device = torch.device | str | int | None
 
@@ -145,16 +158,15 @@ class _SoftmaxLoss(nn.Module):
         self.label_smoothing, self.logit_scale = label_smoothing, logit_scale
         self.softcap, self.z_loss = softcap, z_loss
 
-    def _options(self) -> dict[str, Any]:
-        return {
-            "weight": buffer(self, "weight"),
-            "ignore_index": self.ignore_index,
-            "reduction": self.reduction,
-            "label_smoothing": self.label_smoothing,
-            "logit_scale": self.logit_scale,
-            "softcap": self.softcap,
-            "z_loss": self.z_loss,
-        }
+    def _options(self) -> LossOptions:
+        return loss_options(
+            self.ignore_index,
+            self.reduction,
+            self.label_smoothing,
+            self.logit_scale,
+            self.softcap,
+            self.z_loss,
+        )
 
 
 class SoftmaxCrossEntropy(_SoftmaxLoss, nn.CrossEntropyLoss):
@@ -164,7 +176,7 @@ class SoftmaxCrossEntropy(_SoftmaxLoss, nn.CrossEntropyLoss):
     """
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return F.softmax_cross_entropy(input, target, **self._options())
+        return checked_loss(input, target, buffer(self, "weight"), self._options())
 
 
 class DenseCrossEntropy(_SoftmaxLoss):
@@ -212,17 +224,10 @@ class DenseCrossEntropy(_SoftmaxLoss):
             if prepare is None:
                 return self._through_logits(input, target, return_predictions)
             input = prepare(linear, (input,)).full_tensor()
-        weight, bias = weight_and_bias(linear)
-        return F.dense_cross_entropy(
-            input,
-            weight,
-            target,
-            linear_bias=bias,
-            return_predictions=return_predictions,
-            **self._options(),
-        )
+        tensors = *weight_and_bias(linear), target, buffer(self, "weight")
+        return checked_head(input, *tensors, self._options(), return_predictions)
 
-    def _through_logits(self, input: Tensor, target: Tensor, predicts: bool) -> Any:
+    def _through_logits(self, input: Tensor, target: Tensor, predicts: bool) -> Outcome:
         """For a layer that must be called: one with a hook, an adapter or FSDP on it."""
 
         def layer(input: Tensor) -> Tensor:
@@ -231,5 +236,6 @@ class DenseCrossEntropy(_SoftmaxLoss):
                 raise ValueError("a sharded layer with other hooks needs use_local_output=False")
             return logits
 
-        weight, *options = self._options().values()
-        return through_logits(layer, input, target, weight, loss_options(*options), predicts)
+        return through_logits(
+            layer, input, target, buffer(self, "weight"), self._options(), predicts
+        )

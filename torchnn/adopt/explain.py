@@ -39,7 +39,8 @@ def _outcome(module: nn.Module) -> str:
         return f"left: {reason}"
     if kind is nn.Linear and product.limits[module.weight.dtype] < product.ANY_PRODUCT:  # type: ignore[index]
         return "sped up: small products only, as PyTorch's large ones are as fast on this processor"
-    return f"sped up: {RULES[kind].when}"
+    _, fewest, when = RULES[kind]
+    return " ".join(filter(None, ["sped up:", when, f"from {fewest:,} elements" * bool(fewest)]))
 
 
 def _reason_to_leave(module: nn.Module) -> str:

@@ -4,7 +4,8 @@ import copy
 import sys
 import weakref
 from collections.abc import Sequence
-from operator import attrgetter
+from inspect import signature
+from operator import itemgetter
 from types import MethodType
 from typing import Any
 
@@ -12,19 +13,18 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from torchnn.adopt.rules import RULES
+from torchnn.adopt.rules import RULES, is_large_enough
 from torchnn.core import internals
 
 # Some profilers and quantizers replace these functions. They must go on seeing every call.
-_current_functions = attrgetter(
-    *[
-        f"nn.functional.{name}"
-        for name in ("linear", "relu", "softmax", "mse_loss", "cross_entropy")
-    ],
-    "sigmoid",
-)
-_ORIGINAL_FUNCTIONS = _current_functions(torch)
-_ORIGINAL_FORWARDS = {kind: kind.forward for kind in RULES}  # type: ignore[attr-defined]
+_FUNCTIONAL = vars(nn.functional)
+_get_functions = itemgetter("linear", "relu", "silu", "softmax", "mse_loss", "cross_entropy")
+_ORIGINAL_FUNCTIONS = _get_functions(_FUNCTIONAL), torch.sigmoid, torch.tanh
+# For each class: the `forward` that its rule stands for, the names of its arguments, and the rule.
+_CLASSES = {
+    kind: (kind.forward, list(signature(kind.forward).parameters)[1:], rule)  # type: ignore[attr-defined]
+    for kind, rule in RULES.items()
+}
 
 # What tools read off a `forward` to find its signature, its source or its plain function.
 _METHOD_ATTRIBUTES = {"__func__", "__self__", "__name__", "__qualname__", "__code__", "__globals__"}
@@ -39,7 +39,7 @@ def is_observed() -> bool:
         internals.is_watched()
         or internals.has_global_hooks()
         or (internals.has_function_mode() and not internals.has_only_default_device_mode())
-        or _current_functions(torch) != _ORIGINAL_FUNCTIONS
+        or (_get_functions(_FUNCTIONAL), torch.sigmoid, torch.tanh) != _ORIGINAL_FUNCTIONS
     )
 
 
@@ -59,23 +59,28 @@ class ConvertedForward(internals.EquivalentForward):
         self.backward_hooks = [internals.backward_hooks(each) for each in (module, *enclosing)]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module = self.module()
-        if not is_dynamo_compiling():
-            # A shallow copy of the module shares this object, but has attributes of its own.
-            caller = internals.module_called_from(sys._getframe(1))
-            if caller is not module and caller is not None and self.serves(caller):
-                module = caller
-        kind = type(module)
+        # A shallow copy of the module shares this object, but has attributes of its own.
+        module: Any = (
+            None if is_dynamo_compiling() else internals.module_called_from(sys._getframe(1))
+        )
+        if module is None or (module is not self.owner() and not self.serves(module)):
+            module = self.module()
+        forward = type(module).forward
+        original, names, rule = _CLASSES.get(type(module), (None, (), None))
+        if kwargs and set(kwargs) == set(names[len(args) :]):
+            args, kwargs = (*args, *[kwargs[name] for name in names[len(args) :]]), {}
         if (
-            kind.forward is _ORIGINAL_FORWARDS.get(kind)
+            rule is not None
+            and forward is original
+            and (len(args), len(kwargs)) == (len(names), 0)
+            and (not rule.fewest or is_large_enough(args[0], rule.fewest))
             and not any(self.backward_hooks)
             and not is_observed()
-            and _fit(kind, args, kwargs)
         ):
-            result = RULES[kind].compute(module, *args, **kwargs)
+            result = rule.compute(module, *args)
             if result is not NotImplemented:
                 return result
-        return kind.forward(module, *args, **kwargs)
+        return forward(module, *args, **kwargs)
 
     def module(self) -> Any:
         module = self.owner()
@@ -108,14 +113,6 @@ class ConvertedForward(internals.EquivalentForward):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, owner=weakref.ref(state["owner"]))
-
-
-def _fit(kind: Any, args: Sequence[object], kwargs: dict[str, object]) -> bool:
-    """Whether these are exactly the arguments of the class's `forward`, which a rule has too."""
-    code = kind.forward.__code__
-    if not kwargs:
-        return len(args) == code.co_argcount - 1
-    return set(kwargs) == set(code.co_varnames[1 + len(args) : code.co_argcount])
 
 
 def own_forward(module: nn.Module) -> Any:

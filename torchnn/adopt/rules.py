@@ -14,9 +14,12 @@ from torch.compiler import is_dynamo_compiling
 
 from torchnn import functional as F
 from torchnn.core import checks, product
-from torchnn.core.autocast import autocast_dtype
+from torchnn.core.extension import _C
 from torchnn.core.internals import buffer, has_function_mode, weight_and_bias
 from torchnn.core.kernel import PLAIN_TENSORS, check_storage
+from torchnn.core.options import loss_options
+from torchnn.ops.dense_cross_entropy import checked_head
+from torchnn.ops.softmax_cross_entropy import checked_loss
 from torchnn.sequential import ACTIVATION_LAYERS, call_fused
 
 # Tests set this, so that small programs take our route on any processor.
@@ -43,17 +46,18 @@ def _is_ours(tensor: Tensor) -> bool:
     return checks.is_ordinary(tensor) and tensor.is_cpu
 
 
-def _pays(input: Tensor, fewest: int) -> bool:
-    if type(input) not in PLAIN_TENSORS:
-        return False
-    fewest = max(fewest, FEWEST_WITH_OVERHEAD) if _has_overhead() else fewest
-    return (ALWAYS_PAYS or input.numel() >= fewest) and _is_ours(input)
+def is_large_enough(input: Tensor, fewest: int) -> bool:
+    return type(input) in PLAIN_TENSORS and (ALWAYS_PAYS or input.numel() >= fewest)
+
+
+def _pays(input: Tensor) -> bool:
+    return _is_ours(input) and (not _has_overhead() or is_large_enough(input, FEWEST_WITH_OVERHEAD))
 
 
 def _products_pay(x: Tensor, parameters: Sequence[Any], fewest: int = 0) -> bool:
     if type(x) not in PLAIN_TENSORS or not x.is_cpu:
         return False
-    low = autocast_dtype(x)
+    low = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
     if low or _has_overhead():
         fewest = FEWEST_MULTIPLY_ADDS_WITH_OVERHEAD
     most = product.limits.get(low or x.dtype, 0)
@@ -80,14 +84,14 @@ def sequential(module: nn.Sequential, input: Tensor) -> Tensor:
     return call_fused(module, input, _products_pay)
 
 
-def activation(ours: type[nn.Module], fewest: int, module: nn.Module, input: Tensor) -> Tensor:
-    if not _pays(input, fewest) or getattr(module, "inplace", False):
+def activation(ours: type[nn.Module], module: nn.Module, input: Tensor) -> Tensor:
+    if not _pays(input) or getattr(module, "inplace", False):
         return NotImplemented
     return ours.forward(module, input)
 
 
 def softmax(module: nn.Softmax, input: Tensor) -> Tensor:
-    if not (_pays(input, FEWEST_FOR_SOFTMAX) and input.is_contiguous()):
+    if not (_pays(input) and input.is_contiguous()):
         return NotImplemented
     # Across any other dimension PyTorch's kernel can be the faster.
     is_last = type(module.dim) is int and module.dim in (-1, input.dim() - 1)
@@ -95,7 +99,7 @@ def softmax(module: nn.Softmax, input: Tensor) -> Tensor:
 
 
 def squared_error(module: nn.MSELoss, input: Tensor, target: Tensor) -> Tensor:
-    if not (_pays(input, FEWEST_FOR_SQUARED_ERROR) and _is_ours(target)):
+    if not (_pays(input) and _is_ours(target)):
         return NotImplemented
     first, second = ((t.dtype, t.shape, t.stride()) for t in (input, target))
     if first != second or module.reduction not in ("mean", "sum", "none"):
@@ -105,7 +109,7 @@ def squared_error(module: nn.MSELoss, input: Tensor, target: Tensor) -> Tensor:
 
 def _twin_takes(input: Tensor, target: Tensor, weight: Tensor | None) -> bool:
     """Our losses take dtypes and shapes that PyTorch's refuse or promote."""
-    if not _pays(input, 1) or input.dim() < 2 or type(target) not in PLAIN_TENSORS:
+    if not _pays(input) or input.dim() < 2 or type(target) not in PLAIN_TENSORS:
         return False
     if weight is not None and not (_is_ours(weight) and weight.dtype is input.dtype):
         return False
@@ -113,27 +117,24 @@ def _twin_takes(input: Tensor, target: Tensor, weight: Tensor | None) -> bool:
 
 
 def _unless_refused(
-    loss: Callable[..., Tensor], module: nn.Module, *args: Tensor, **options: object
+    loss: Callable[..., Any], module: Any, ignore_index: int, tensors: Sequence[Any], *rest: bool
 ) -> Tensor:
     """Our losses raise before they change anything, so the twin can still give its own answer."""
     try:
-        return loss(
-            *args, reduction=module.reduction, label_smoothing=module.label_smoothing, **options
-        )
+        options = loss_options(ignore_index, module.reduction, module.label_smoothing, 1, None, 0)
+        return loss(*tensors, options, *rest)
     except (TypeError, ValueError, IndexError):
         if not is_dynamo_compiling():
-            check_storage(*args)
+            check_storage(*tensors)
         return NotImplemented
 
 
 def cross_entropy(module: nn.CrossEntropyLoss, input: Tensor, target: Tensor) -> Tensor:
-    weight, loss = buffer(module, "weight"), F.softmax_cross_entropy
-    is_usual = weight is None and checks.are_rows_and_labels(input, target)
-    if not ((is_usual and not has_function_mode()) or _twin_takes(input, target, weight)):
+    weight = buffer(module, "weight")
+    is_usual = weight is None and not _has_overhead() and _C.are_rows_and_labels(input, target)
+    if not (is_usual or _twin_takes(input, target, weight)):
         return NotImplemented
-    return _unless_refused(
-        loss, module, input, target, weight=weight, ignore_index=module.ignore_index
-    )
+    return _unless_refused(checked_loss, module, module.ignore_index, (input, target, weight))
 
 
 def linear_cross_entropy(module: Any, input: Tensor, target: Tensor) -> Tensor:
@@ -145,34 +146,28 @@ def linear_cross_entropy(module: Any, input: Tensor, target: Tensor) -> Tensor:
     is_plain = _is_ours(matrix) and matrix.shape == (module.num_classes, layer.in_features)
     if not is_plain or module.out_features or (target.dim() == 2 and index is not None):
         return NotImplemented
-    options = {
-        "linear_bias": bias,
-        "weight": weight,
-        "ignore_index": -100 if index is None else index,
-    }
-    return _unless_refused(F.dense_cross_entropy, module, input, matrix, target, **options)
+    tensors = input, matrix, bias, target, weight
+    return _unless_refused(checked_head, module, -100 if index is None else index, tensors, False)
 
 
 class Rule(NamedTuple):
     compute: Callable[..., Tensor]
-    when: str  # for `explain`
-
-
-def _from(elements: int) -> str:
-    return f"from {elements:,} elements"
+    fewest: int = 0  # elements of the input, below which `compute` is not even asked
+    when: str = ""  # for `explain`
 
 
 RULES: dict[type, Rule] = {
-    nn.Linear: Rule(linear, f"in a Sequential, or from {FEWEST_MULTIPLY_ADDS:,} multiply-adds"),
-    nn.Sequential: Rule(sequential, "fuses each Linear with the activation after it"),
-    nn.Softmax: Rule(softmax, f"along the last dimension, {_from(FEWEST_FOR_SOFTMAX)}"),
-    nn.MSELoss: Rule(squared_error, _from(FEWEST_FOR_SQUARED_ERROR)),
-    nn.CrossEntropyLoss: Rule(cross_entropy, "at any size"),
+    nn.Linear: Rule(linear, 0, f"in a Sequential, or from {FEWEST_MULTIPLY_ADDS:,} multiply-adds"),
+    nn.Sequential: Rule(sequential, 0, "fuses each Linear with the activation after it"),
+    nn.Softmax: Rule(softmax, FEWEST_FOR_SOFTMAX, "along the last dimension,"),
+    nn.MSELoss: Rule(squared_error, FEWEST_FOR_SQUARED_ERROR),
+    nn.CrossEntropyLoss: Rule(cross_entropy, 0, "at any size"),
 }
 for _layer in ACTIVATION_LAYERS:
-    _fewest = FEWEST_FOR_RELU if _layer.fuses_as == "relu" else FEWEST_FOR_ACTIVATION
     RULES[_layer.__base__] = Rule(
-        partial(activation, _layer, _fewest), f"after a Linear in a Sequential, or {_from(_fewest)}"
+        partial(activation, _layer),
+        FEWEST_FOR_RELU if _layer.fuses_as == "relu" else FEWEST_FOR_ACTIVATION,
+        "after a Linear in a Sequential, or",
     )
 if hasattr(nn, "LinearCrossEntropyLoss"):  # from torch 2.13
-    RULES[nn.LinearCrossEntropyLoss] = Rule(linear_cross_entropy, "without holding large logits")
+    RULES[nn.LinearCrossEntropyLoss] = Rule(linear_cross_entropy, 0, "never holds large logits")

@@ -308,10 +308,24 @@ def dense_cross_entropy(
     probabilities (..., C). With `return_predictions` the result is `(loss, predicted_class)`.
     """
     options = loss_options(ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
-    head = Head(input, linear_weight, linear_bias, target, weight)
-    predicts = bool(return_predictions)
-    if weight is None and checks.are_layers(*head[:3]) and _C.are_rows_and_labels(input, target):
-        return _head_of_rows(head, options, predicts, None, is_plain=True)
+    tensors = input, linear_weight, linear_bias, target, weight
+    return checked_head(*tensors, options, return_predictions)
+
+
+def checked_head(
+    input: Tensor,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    target: Tensor,
+    weight: Tensor | None,
+    options: LossOptions,
+    predicts: bool,
+) -> Outcome:
+    """The same, for options that have been checked."""
+    head, predicts = (input, linear_weight, linear_bias, target, weight), bool(predicts)
+    is_usual = weight is None and checks.are_layers(input, linear_weight, linear_bias)
+    if is_usual and _C.are_rows_and_labels(input, target):
+        return _head_of_rows(*head, options, predicts, None, True)
     if checks.is_distributed(*head):
         from torchnn.heads import sharding
 
@@ -367,21 +381,28 @@ def _head(
     target = targets.safe_to_save(target, has_labels, options)
     target = target.reshape(-1) if has_labels else as_rows(target)
 
-    head = Head(as_rows(input), layer[0], layer[1], target, weight)
+    head = as_rows(input), layer[0], layer[1], target, weight
     is_plain = shard is None and not is_watched() and _C.are_readable(*head)
     if has_labels and shard is None and not is_plain:
         targets.check_labels(target, classes, options.ignore_index)
-    result = _head_of_rows(head, options, predicts, shard, is_plain)
+    result = _head_of_rows(*head, options, predicts, shard, is_plain)
     loss = result[0] if isinstance(result, tuple) else result
     loss = loss.reshape(batch) if options.reduction == "none" else loss
     return (loss, result[1].reshape(batch)) if predicts else loss
 
 
 def _head_of_rows(
-    head: Head, options: LossOptions, predicts: bool, shard: ClassShard | None, is_plain: bool
+    x: Tensor,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    target: Tensor,
+    weight: Tensor | None,
+    options: LossOptions,
+    predicts: bool,
+    shard: ClassShard | None,
+    is_plain: bool,
 ) -> Outcome:
     """For checked arguments. With `is_plain` they are CPU tensors that nothing is watching."""
-    x, linear_weight, linear_bias, target, weight = head
     has_labels, classes = target.ndim == 1, linear_weight.shape[0]
     ignored = is_plain and has_labels and _C.check_labels(target, classes, options.ignore_index)
     if is_plain and not predicts and plan.is_faster_unfused(x, linear_weight, ignored):
@@ -391,6 +412,7 @@ def _head_of_rows(
         loss = SoftmaxCrossEntropyFunction.apply_directly(logits, target, weight, options)
         return loss if layer is DenseFunction else targets.rounded(loss, x)
 
+    head = Head(x, linear_weight, linear_bias, target, weight)
     is_tracked = not is_watched() and checks.is_tracked(*head)
     if is_tracked and not plan.gradients_go_early(x, options.reduction):
         # Backward will compute the logits again. Separate layers would let a user change the bias

@@ -263,6 +263,8 @@ class SoftmaxCrossEntropyFunction(Function):
         if grad is None:
             return grad_stand_in, None, None, None, None
         saved, target, weight, statistics = ctx.saved_tensors
+        if ctx.saved_as == "gradient" and grad_stand_in is None and not is_grad_enabled():
+            return scale_gradient(saved.detach(), grad, not retains_graph()), None, None, None, None
         needs, options = ctx.needs_input_grad, ctx.options
         grad_logits = grad_target = grad_weight = None
         if True in needs[1:]:
@@ -292,20 +294,17 @@ def _grad_logits(
     weight: Tensor | None,
     statistics: Tensor | None,
 ) -> Tensor:
-    is_differentiated, options, shard = is_grad_enabled(), ctx.options, ctx.shard
-    # The stand-in is ours, so its memory can hold the result unless another pass may read it.
-    is_last_use = not (is_differentiated or is_watched() or retains_graph())
+    options, shard = ctx.options, ctx.shard
     if ctx.saved_as == "gradient":
-        if not is_differentiated:
-            return scale_gradient(saved.detach(), grad, is_last_use)
         saved = _recovered_logits(saved, target, weight, options)
-
     if statistics is None:
         return LossFormula(saved, target, weight, options).grad_logits(grad).to(saved.dtype)
     backward: Route = softmax_cross_entropy_backward
     if shard is not None:
         shard.check(grad, saved)
         backward = softmax_cross_entropy_backward.direct
+    # The copy is ours, so its memory can hold the result unless another pass may read it.
+    is_last_use = not (is_grad_enabled() or is_watched() or retains_graph())
     may_overwrite = is_last_use and ctx.saved_as == "copy"
     logits = saved.detach() if may_overwrite else saved
     statistics = statistics.contiguous()  # saved-tensor hooks need not keep strides
@@ -349,15 +348,16 @@ def softmax_cross_entropy(
     `z_loss` adds that multiple of `logsumexp(z) ** 2` to each kept position's loss.
     """
     options = loss_options(ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
-    if weight is None and checks.are_rows_and_labels(input, target):
-        loss = SoftmaxCrossEntropyFunction.apply_directly(input, target, None, options)
-        return loss if input.itemsize > 2 else targets.rounded(loss, input)
     return checked_loss(input, target, weight, options)
 
 
 def checked_loss(
     input: Tensor, target: Tensor, weight: Tensor | None, options: LossOptions
 ) -> Tensor:
+    """The same, for options that have been checked."""
+    if weight is None and checks.are_rows_and_labels(input, target):
+        loss = SoftmaxCrossEntropyFunction.apply_directly(input, target, None, options)
+        return loss if input.itemsize > 2 else targets.rounded(loss, input)
     checks.floating("input", input)
     if checks.is_distributed(input, target, weight):
         from torchnn.heads import sharding
