@@ -191,6 +191,8 @@ void check_all(Dtype dtype) {
     check_product(dtype, 53, 5, 83, layout);
     check_product(dtype, 13, 270, 19, layout);
     check_product(dtype, 270, 71, 2, layout);
+    check_product(dtype, 9, 9000, 3, layout);  // these two are deep enough to carry their sums
+    check_product(dtype, 4, 35000, 3, layout);
   }
 }
 

@@ -111,7 +111,7 @@ TORCHNN_INLINE void prefetch_next_block(const T* at, Index block_size) {
 
 class ClassLoss {
  public:
-  ClassLoss(const LossOperands& operands, Denormals denormals)
+  TORCHNN_NOINLINE ClassLoss(const LossOperands& operands, Denormals denormals)
       : operands_(operands),
         denormals_(denormals),
         walk_(operands.logits),

@@ -132,11 +132,15 @@ MapGrid<kOperands> tile_grid(const MapLayout<kOperands>& layout) {
   return {layout, kElements, kElements, false};
 }
 
-// Calls apply(function, tiles, rows, cols, block number) on each block, the outputs' tiles first.
-// The function's type is erased, so that this loop is compiled once for all functions.
+// The inner loops take their function with its type erased, so that everything around them is
+// compiled once for all functions. The outputs come first among their operands.
+using TileLoop = void (*)(const void* function, const Tile* operands, Index rows, Index cols,
+                          Index block);
+using RowLoop = void (*)(const void* function, const Matrix* operands);
+
 template <std::size_t kOutputs, std::size_t kOperands>
-void for_each_tile(const MapGrid<kOperands>& grid, const void* function,
-                   void (*apply)(const void*, const Tile*, Index, Index, Index)) {
+TORCHNN_NOINLINE void for_each_tile(const MapGrid<kOperands>& grid, const void* function,
+                                    TileLoop over_tiles) {
   parallel_for(grid.count, grid.grain(), [&](Index begin, Index end) {
     Scratch scratch[kOperands];
     Tile tiles[kOperands];
@@ -155,9 +159,25 @@ void for_each_tile(const MapGrid<kOperands>& grid, const void* function,
       for (std::size_t i = kOutputs; i < kOperands; ++i) {
         if (!is_constant(i)) tiles[i] = read(parts[i], scratch[i]);
       }
-      apply(function, tiles, parts[0].rows, parts[0].cols, number);
+      over_tiles(function, tiles, parts[0].rows, parts[0].cols, number);
       for (std::size_t i = 0; i != kOutputs; ++i) write(tiles[i], parts[i]);
     }
+  });
+}
+
+template <std::size_t kOutputs, std::size_t kOperands>
+TORCHNN_NOINLINE void run_map(const Views<kOperands>& operands, const void* function,
+                              RowLoop over_rows, TileLoop over_tiles) {
+  const MapLayout<kOperands> layout(operands);
+  const Matrix& first = layout.matrices[0];
+  bool has_rows = first.cols >= kLanes;
+  for (const Matrix& m : layout.matrices) has_rows &= m.col_stride == 1 && m.dtype == first.dtype;
+  if (!has_rows) return for_each_tile<kOutputs>(tile_grid(layout), function, over_tiles);
+
+  const MapGrid<kOperands> grid(layout, kMapGrain / 2, kMapGrain / 2, true);
+  parallel_for(grid.count, grid.grain(), [&](Index begin, Index end) {
+    for (Index number = begin; number < end; ++number)
+      over_rows(function, grid.blocks(number).data());
   });
 }
 
@@ -167,7 +187,6 @@ struct MapLoops;
 template <class Function, std::size_t... kOutput, std::size_t... kInput>
 struct MapLoops<Function, std::index_sequence<kOutput...>, std::index_sequence<kInput...>> {
   static constexpr std::size_t kOutputs = sizeof...(kOutput);
-  static constexpr std::size_t kOperands = kOutputs + sizeof...(kInput);
   using Results = std::array<Vec, kOutputs>;
 
   // Over tiles. Every operand can be made into one, whatever its dtype and strides.
@@ -182,9 +201,16 @@ struct MapLoops<Function, std::index_sequence<kOutput...>, std::index_sequence<k
     }
   }
 
-  // Over contiguous rows of at least one vector, where they lie.
+  // Over contiguous rows of one dtype and at least one vector, without a copy.
+  static void over_rows(const void* erased, const Matrix* given) {
+    with_storage(given[0].dtype, [&](auto zero) {
+      over_rows_of<decltype(zero)>(*static_cast<const Function*>(erased), given);
+    });
+  }
+
   template <class T>
-  static void over_rows(const Function function, const std::array<Matrix, kOperands> parts) {
+  static void over_rows_of(const Function function, const Matrix* given) {
+    const Matrix parts[] = {given[kOutput]..., given[kOutputs + kInput]...};
     const Index last = parts[0].cols - kLanes;
     for (Index row = 0; row < parts[0].rows; ++row) {
       T* const out[] = {parts[kOutput].template at<T>(row, 0)...};
@@ -203,19 +229,8 @@ struct MapLoops<Function, std::index_sequence<kOutput...>, std::index_sequence<k
 
   static void run(const Function& function, const Views<kOutputs>& outputs,
                   const Views<sizeof...(kInput)>& inputs) {
-    const MapLayout<kOperands> layout({outputs[kOutput]..., inputs[kInput]...});
-    const Matrix& first = layout.matrices[0];
-    bool has_rows = first.cols >= kLanes;
-    for (const Matrix& m : layout.matrices) has_rows &= m.col_stride == 1 && m.dtype == first.dtype;
-    if (!has_rows) return for_each_tile<kOutputs>(tile_grid(layout), &function, over_tiles);
-
-    const MapGrid<kOperands> grid(layout, kMapGrain / 2, kMapGrain / 2, true);
-    parallel_for(grid.count, grid.grain(), [&](Index begin, Index end) {
-      for (Index number = begin; number < end; ++number) {
-        const auto parts = grid.blocks(number);
-        with_storage(first.dtype, [&](auto zero) { over_rows<decltype(zero)>(function, parts); });
-      }
-    });
+    run_map<kOutputs>(std::array{outputs[kOutput]..., inputs[kInput]...}, &function, over_rows,
+                      over_tiles);
   }
 };
 

@@ -250,7 +250,7 @@ struct Span {
   // Summarises each window with scan(window, summary) and merges the summaries in pairs, so that
   // rounding errors grow with the logarithm of the number of classes.
   template <class Summary, class Scan>
-  void summarize(Summary& summary, const Scan& scan) const {
+  TORCHNN_NOINLINE void summarize(Summary& summary, const Scan& scan) const {
     if (is_one_window()) return scan(window(), summary);
     const Index half = round_up(classes / 2, Part::kMaxClasses);
     Summary rest;
@@ -276,7 +276,7 @@ struct Walk {
   bool regroup, along;
   Index classes, groups, positions, block_size, blocks_per_group;
 
-  explicit Walk(const Stack& stack) {
+  TORCHNN_NOINLINE explicit Walk(const Stack& stack) {
     // Blocks are cut from the longer axis, unless the shorter one is long enough.
     regroup = stack.first.rows < 16 && stack.count > stack.first.rows;
     const Stack arranged = arrange(stack);

@@ -52,7 +52,8 @@ class CategoricalLoss : public ClassLoss {
  private:
   // Sums q ln(clip(p)) over a window.
   template <class Part>
-  void scan(const Part window, const Labels& labels, Scratch* scratch, PerPosition& sum) const {
+  TORCHNN_NOINLINE void scan(const Part window, const Labels& labels, Scratch* scratch,
+                             PerPosition& sum) const {
     const Tile x = window.fetch(logits_, scratch[0]);
     Vec highest{}, negated_lowest{};
     window.each([&](auto at) {

@@ -118,11 +118,12 @@ struct Export {
 bool add_export(const Export& kernel);
 bool add_constant(const char* name, Index value);
 
-template <class Result, class... Arguments>
-bool add_kernel(const char* name, int vector_bytes, bool is_double,
-                Result (*kernel)(Arguments...)) {
-  return add_export({name, vector_bytes, is_double, reinterpret_cast<Function>(kernel),
-                     call<Result, Arguments...>});
+// All variants share one caller, so only the default variant compiles it.
+template <int kVectorBytes, bool kIsDouble, class Result, class... Arguments>
+bool add_kernel(const char* name, Result (*kernel)(Arguments...)) {
+  Caller caller = nullptr;
+  if constexpr (kVectorBytes == 16 && !kIsDouble) caller = call<Result, Arguments...>;
+  return add_export({name, kVectorBytes, kIsDouble, reinterpret_cast<Function>(kernel), caller});
 }
 
 }  // namespace torchnn::binding

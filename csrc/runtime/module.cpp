@@ -16,6 +16,7 @@ namespace {
 struct Kernel {
   std::vector<binding::Export> exports;  // one for each instruction set and arithmetic type
   binding::Variants active;
+  binding::Caller caller;
   PyMethodDef definition;
 };
 
@@ -72,7 +73,7 @@ PyMethodDef fast_method(const char* name) {
 
 PyObject* call_kernel(PyObject* capsule, PyObject* const* arguments, Index count) {
   const Kernel& kernel = *static_cast<Kernel*>(PyCapsule_GetPointer(capsule, nullptr));
-  return kernel.exports.front().caller(kernel.active, arguments, count);
+  return kernel.caller(kernel.active, arguments, count);
 }
 
 template <bool (*kPredicate)(PyObject* const*, Index)>
@@ -92,8 +93,10 @@ PyObject* call_check_labels(PyObject*, PyObject* const* arguments, Index count) 
 
 }  // namespace
 
-bool binding::add_export(const Export& kernel) {
-  registry().kernels[kernel.name].exports.push_back(kernel);
+bool binding::add_export(const Export& variant) {
+  Kernel& kernel = registry().kernels[variant.name];
+  kernel.exports.push_back(variant);
+  if (variant.caller) kernel.caller = variant.caller;
   return true;
 }
 

@@ -26,6 +26,8 @@
 // For loops over arrays of vectors, which stay in registers only when fully unrolled.
 #define TORCHNN_UNROLL TORCHNN_PRAGMA(GCC unroll 16)
 #define TORCHNN_INLINE inline __attribute__((always_inline))
+// For code that runs once a block or less, and whose inlined copies would only slow the build.
+#define TORCHNN_NOINLINE __attribute__((noinline))
 
 namespace torchnn {
 

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "matrix.h"
+#include "platform.h"
 
 // Declared as Python.h does, so that kernels compile without Python's headers.
 using PyObject = struct _object;
@@ -62,7 +63,7 @@ struct View {
   }
 
   // The dimensions before `from` as groups, those from `to` on as rows, those between as columns.
-  Stack stack(int from, int to) const {
+  TORCHNN_NOINLINE Stack stack(int from, int to) const {
     require(0 <= from && to <= ndim, "too few dimensions");
     const auto groups = merged(0, from), cols = merged(from, to), rows = merged(to, ndim);
     require(groups && cols && rows, "dimensions cannot be merged without a copy");
@@ -104,7 +105,7 @@ class Tensor : public View {
   Tensor empty_like() const;
 
   // `stack` and `matrix` for inputs: where dimensions do not merge, these switch to a copy.
-  Stack input_stack(int from, int to) {
+  TORCHNN_NOINLINE Stack input_stack(int from, int to) {
     require(0 <= from && to <= ndim, "too few dimensions");
     if (ndim > 2 && !(merged(0, from) && merged(from, to) && merged(to, ndim))) make_contiguous();
     return stack(from, to);

@@ -94,7 +94,7 @@ void gather_elements(const Matrix from, const Tile to) {
 }
 
 // Copies a block into a tile, filling each row up to a whole vector with zeros.
-inline void gather(const Matrix& from, const Tile to) {
+TORCHNN_NOINLINE inline void gather(const Matrix& from, const Tile to) {
   with_storage(from.dtype, [&](auto element) {
     using T = decltype(element);
     if (from.col_stride == 1 || from.cols == 1) return gather_rows<T>(from, to);
@@ -163,7 +163,7 @@ void scatter_elements(const Tile from, const Matrix to) {
 }
 
 // Copies a tile into a block.
-inline void scatter(const Tile from, const Matrix& to) {
+TORCHNN_NOINLINE inline void scatter(const Tile from, const Matrix& to) {
   with_storage(to.dtype, [&](auto element) {
     using T = decltype(element);
     if (to.col_stride == 1 || to.cols == 1) return scatter_rows<T>(from, to);
@@ -196,7 +196,7 @@ TORCHNN_INLINE void write(const Tile tile, const Matrix& block) {
 }
 
 // Copies a block of at most a tile's size to one of the same dtype.
-inline void copy_block(Matrix from, Matrix to, Real* scratch) {
+TORCHNN_NOINLINE inline void copy_block(Matrix from, Matrix to, Real* scratch) {
   if (from.col_stride != 1 && from.row_stride == 1) from = from.transposed(), to = to.transposed();
   if (from.col_stride != 1 || to.col_stride != 1) {
     for (Index row = 0; row < from.rows; ++row) {

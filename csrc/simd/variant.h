@@ -50,7 +50,7 @@
 // These make a function, or an integer, a member of torchnn._C.
 #define TORCHNN_EXPORT(name) TORCHNN_EXPORT_AS(name, name)
 #define TORCHNN_EXPORT_AS(name, ...) \
-  TORCHNN_AT_LOAD(name, binding::add_kernel(#name, TORCHNN_VECTOR_BYTES, kIsDouble, __VA_ARGS__))
+  TORCHNN_AT_LOAD(name, binding::add_kernel<TORCHNN_VECTOR_BYTES, kIsDouble>(#name, __VA_ARGS__))
 #define TORCHNN_EXPORT_CONSTANT(name, value) \
   TORCHNN_AT_LOAD(name, binding::add_constant(#name, value))
 
@@ -70,7 +70,7 @@ inline void check_dtype(Dtype dtype) {
 }
 
 // An operand that was not given passes.
-inline Matrix checked(const Matrix& matrix, Index rows, Index cols) {
+TORCHNN_NOINLINE inline Matrix checked(const Matrix& matrix, Index rows, Index cols) {
   if (!matrix) return {};
   require(matrix.rows == rows && matrix.cols == cols, "an operand has the wrong shape");
   check_dtype(matrix.dtype);
@@ -79,7 +79,7 @@ inline Matrix checked(const Matrix& matrix, Index rows, Index cols) {
 inline Matrix checked(const Matrix& matrix) { return checked(matrix, matrix.rows, matrix.cols); }
 
 // A stack with the groups and rows of `like`.
-inline Stack checked(const Stack& stack, const Stack& like, Index cols) {
+TORCHNN_NOINLINE inline Stack checked(const Stack& stack, const Stack& like, Index cols) {
   require(stack.count == like.count, "an operand has the wrong shape");
   return {checked(stack.first, like.first.rows, cols), stack.count, stack.stride};
 }
