@@ -8,7 +8,7 @@ struct Sigmoid : ActivationDefaults {
 
   // In terms of e^-|x|, which cannot overflow. The scale cancels in the division.
   TORCHNN_INLINE static Vec forward(Vec x) {
-    const Vec e = scaled_exp(minus_abs(x));
+    const Vec e = scaled_exp<true>(minus_abs(x));
     return (x >= 0 ? splat(kExpScale) : e) / (kExpScale + e);
   }
   TORCHNN_INLINE static Vec backward(Vec grad, Vec y) { return grad * (1 - y) * y; }

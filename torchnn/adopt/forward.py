@@ -63,7 +63,7 @@ class ConvertedForward(internals.EquivalentForward):
         module: Any = (
             None if is_dynamo_compiling() else internals.module_called_from(sys._getframe(1))
         )
-        if module is None or (module is not self.owner() and not self.serves(module)):
+        if module in (None, False) or (module is not self.owner() and not self.serves(module)):
             module = self.module()
         forward = type(module).forward
         original, names, rule = _CLASSES.get(type(module), (None, (), None))
