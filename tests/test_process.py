@@ -192,3 +192,24 @@ def test_memory_stays_flat(steps):
         """
     )
     assert int(grown) < 1 << 20
+
+
+def test_without_torchs_private_cpp_parts_results_are_the_same():
+    python(
+        code="""
+        import pytest, torch, torchnn.functional as F
+        from torchnn.core import extension
+        x, weight = torch.randn(5, 3), torch.randn(4, 3)
+        expected = F.dense(x, weight)
+        extension._C.connect(torch, extension._template, lambda symbol: 0)
+        assert torch.equal(F.dense(x, weight), expected)
+        weight.untyped_storage().resize_(8)
+        with pytest.raises(ValueError, match="storage"):
+            F.dense(x, weight)
+        """
+    )
+
+
+def test_a_twins_name_points_to_ours():
+    with pytest.raises(AttributeError, match=r"Its twin here is torchnn\.Dense"):
+        torchnn.Linear  # noqa: B018

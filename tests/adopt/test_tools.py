@@ -233,3 +233,19 @@ def test_a_torchscript_child():
         return trained(convert(model), leaf(6, 4))
 
     assert_same(program)
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_sizes_that_depend_on_data_still_compile_whole(either_route):
+    def program(convert):
+        model = convert(nn.ModuleList([nn.Linear(4, 3), nn.Sigmoid(), nn.CrossEntropyLoss()]))
+
+        def loss(x, y):
+            return model[2](model[1](model[0](x[y > 0])), y[y > 0])
+
+        torch.compiler.reset()
+        compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
+        result = compiled(torch.randn(9, 4), torch.arange(9) % 3)
+        return result, torch.autograd.grad(result, model.parameters())
+
+    assert_same(program)

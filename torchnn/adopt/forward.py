@@ -59,11 +59,11 @@ class ConvertedForward(internals.EquivalentForward):
         self.backward_hooks = [internals.backward_hooks(each) for each in (module, *enclosing)]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # A shallow copy of the module shares this object, but has attributes of its own.
-        module: Any = (
-            None if is_dynamo_compiling() else internals.module_called_from(sys._getframe(1))
-        )
-        if module in (None, False) or (module is not self.owner() and not self.serves(module)):
+        module: Any = None
+        if not is_dynamo_compiling():
+            # A shallow copy of the module shares this object, but has attributes of its own.
+            module = internals.module_called_from(sys._getframe(1))
+        if module is None or (module is not self.owner() and not self.serves(module)):
             module = self.module()
         forward = type(module).forward
         original, names, rule = _CLASSES.get(type(module), (None, (), None))

@@ -6,6 +6,7 @@ refused or not be faster, it returns NotImplemented, and the module's own `forwa
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -46,8 +47,17 @@ def _is_ours(tensor: Tensor) -> bool:
     return checks.is_ordinary(tensor) and tensor.is_cpu
 
 
+def _holds(condition: bool) -> bool:
+    """A compiler may not know a size, and an exported program must not come to depend on one."""
+    if not is_dynamo_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return not torch.compiler.is_exporting() and guard_or_false(condition)
+
+
 def is_large_enough(input: Tensor, fewest: int) -> bool:
-    return type(input) in PLAIN_TENSORS and (ALWAYS_PAYS or input.numel() >= fewest)
+    return type(input) in PLAIN_TENSORS and (ALWAYS_PAYS or _holds(input.numel() >= fewest))
 
 
 def _pays(input: Tensor) -> bool:
@@ -63,11 +73,12 @@ def _products_pay(x: Tensor, parameters: Sequence[Any], fewest: int = 0) -> bool
     most = product.limits.get(low or x.dtype, 0)
     if ALWAYS_PAYS or (not fewest and most == product.ANY_PRODUCT):
         return True
-    if not all(checks.is_ordinary(t) and t.numel() and t.dim() for t in (x, *parameters[::2])):
+    weights = parameters[::2]
+    if not all(checks.is_ordinary(t) and t.dim() for t in (x, *weights)):
         return False
+    largest = prod(x.shape[:-1]) * max([weight.numel() for weight in weights])
     # Beyond `most` we would call the same library as PyTorch does.
-    largest = x.numel() // x.shape[-1] * max([weight.numel() for weight in parameters[::2]])
-    return fewest <= largest <= most
+    return _holds(largest >= fewest) and (most == product.ANY_PRODUCT or _holds(largest <= most))
 
 
 def linear(module: nn.Linear, input: Tensor) -> Tensor:
