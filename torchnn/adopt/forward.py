@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Sequence
 from inspect import signature
 from operator import itemgetter
-from types import MethodType
 from typing import Any
 
 import torch
@@ -26,9 +25,9 @@ _CLASSES = {
     for kind, rule in RULES.items()
 }
 
-# What tools read off a `forward` to find its signature, its source or its plain function.
-_METHOD_ATTRIBUTES = {"__func__", "__self__", "__name__", "__qualname__", "__code__", "__globals__"}
-_METHOD_ATTRIBUTES |= {"__closure__", "__defaults__", "__kwdefaults__", "__annotations__"}
+
+def _of_own_forward(name: str) -> Any:
+    return property(lambda self: getattr(own_forward(self.module()), name))
 
 
 def is_observed() -> bool:
@@ -72,7 +71,8 @@ class ConvertedForward(internals.EquivalentForward):
         if (
             rule is not None
             and forward is original
-            and (len(args), len(kwargs)) == (len(names), 0)
+            and len(args) == len(names)
+            and not kwargs
             and (not rule.fewest or is_large_enough(args[0], rule.fewest))
             and not any(self.backward_hooks)
             and not is_observed()
@@ -98,15 +98,10 @@ class ConvertedForward(internals.EquivalentForward):
         return replica
 
     # To tools such as TorchScript and Accelerate, this looks like the class's own bound method.
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return MethodType
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in _METHOD_ATTRIBUTES:
-            raise AttributeError(name)
-        return getattr(own_forward(self.module()), name)
+    __class__ = _of_own_forward("__class__")
+    __func__, __self__ = _of_own_forward("__func__"), _of_own_forward("__self__")
+    __name__, __code__ = _of_own_forward("__name__"), _of_own_forward("__code__")
+    __globals__, __closure__ = _of_own_forward("__globals__"), _of_own_forward("__closure__")
 
     def __reduce__(self) -> tuple[object, ...]:
         return object.__new__, (ConvertedForward,), vars(self) | {"owner": self.module()}

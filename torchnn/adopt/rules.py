@@ -19,6 +19,7 @@ from torchnn.core.extension import _C
 from torchnn.core.internals import buffer, has_function_mode, weight_and_bias
 from torchnn.core.kernel import PLAIN_TENSORS, check_storage
 from torchnn.core.options import loss_options
+from torchnn.ops.dense import DenseFunction, foldable
 from torchnn.ops.dense_cross_entropy import checked_head
 from torchnn.ops.softmax_cross_entropy import checked_loss
 from torchnn.sequential import ACTIVATION_LAYERS, call_fused
@@ -28,11 +29,10 @@ ALWAYS_PAYS = False
 
 # The fewest elements from which ours is faster. A Function written in Python costs several
 # microseconds more than a built-in op, and the kernel must win that back.
-FEWEST_FOR_ACTIVATION = 1 << 19
+FEWEST_FOR_ACTIVATION = 1 << 18
 FEWEST_FOR_RELU = 1 << 23  # it has no arithmetic to win with, only page faults
 FEWEST_FOR_SOFTMAX = 1 << 18
 FEWEST_FOR_SQUARED_ERROR = 1 << 17
-FEWEST_MULTIPLY_ADDS = 1 << 20  # for a Linear by itself
 # Under torch.compile, autocast or a default device each of our calls costs far more, and then only
 # calls of this size gain.
 FEWEST_WITH_OVERHEAD = 1 << 20
@@ -64,13 +64,15 @@ def _pays(input: Tensor) -> bool:
     return _is_ours(input) and (not _has_overhead() or is_large_enough(input, FEWEST_WITH_OVERHEAD))
 
 
-def _products_pay(x: Tensor, parameters: Sequence[Any], fewest: int = 0) -> bool:
+def _products_pay(x: Tensor, parameters: Sequence[Any]) -> bool:
     if type(x) not in PLAIN_TENSORS or not x.is_cpu:
         return False
-    low = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-    if low or _has_overhead():
+    dtype, fewest = x.dtype, 0
+    if torch.is_autocast_enabled("cpu"):
+        dtype, fewest = torch.get_autocast_dtype("cpu"), FEWEST_MULTIPLY_ADDS_WITH_OVERHEAD
+    elif _has_overhead():
         fewest = FEWEST_MULTIPLY_ADDS_WITH_OVERHEAD
-    most = product.limits.get(low or x.dtype, 0)
+    most = product.limits.get(dtype, 0)
     if ALWAYS_PAYS or (not fewest and most == product.ANY_PRODUCT):
         return True
     weights = parameters[::2]
@@ -83,10 +85,10 @@ def _products_pay(x: Tensor, parameters: Sequence[Any], fewest: int = 0) -> bool
 
 def linear(module: nn.Linear, input: Tensor) -> Tensor:
     layer = weight_and_bias(module)
-    if not _products_pay(input, layer, FEWEST_MULTIPLY_ADDS):
+    if not _products_pay(input, layer):
         return NotImplemented
     if checks.are_layers(input, *layer):
-        return F.dense(input, *layer)
+        return DenseFunction.apply_directly(foldable(input), *layer)
     fitting = checks.fitting_layers(input, *layer)
     return F.dense(*fitting) if fitting else NotImplemented
 
@@ -168,7 +170,7 @@ class Rule(NamedTuple):
 
 
 RULES: dict[type, Rule] = {
-    nn.Linear: Rule(linear, 0, f"in a Sequential, or from {FEWEST_MULTIPLY_ADDS:,} multiply-adds"),
+    nn.Linear: Rule(linear, 0, "at any size"),
     nn.Sequential: Rule(sequential, 0, "fuses each Linear with the activation after it"),
     nn.Softmax: Rule(softmax, FEWEST_FOR_SOFTMAX, "along the last dimension,"),
     nn.MSELoss: Rule(squared_error, FEWEST_FOR_SQUARED_ERROR),
