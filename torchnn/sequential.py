@@ -8,6 +8,7 @@ from torchnn import modules
 from torchnn.core import checks
 from torchnn.core.internals import (
     has_global_hooks,
+    is_checkpointing,
     is_customized,
     is_recording_for_export,
     weight_and_bias,
@@ -52,7 +53,7 @@ def call_fused(layers: Iterable[nn.Module], x: Tensor, policy: Policy | None = N
     children: list[nn.Module] = []
     parameters: list[Tensor | None] = []
     activations: list[str] = []
-    may_fuse, is_tracked = not has_global_hooks(), False
+    may_fuse, is_tracked = not (has_global_hooks() or is_checkpointing()), False
     for child in layers:
         role, forward = _FUSIBLE.get(type(child), ("", None))
         if not (role and may_fuse) or type(child).forward is not forward or is_customized(child):

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from torchnn.adopt.forward import ConvertedForward, attach, detach, own_forward
+from torchnn.adopt.forward import attach, conversion_of, detach, own_forward
 from torchnn.adopt.rules import RULES
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -19,8 +19,8 @@ def modules_of(model: nn.Module) -> Iterator[nn.Module]:
 
 def has_foreign_forward(module: nn.Module) -> bool:
     forward = vars(module).get("forward")
-    if isinstance(forward, ConvertedForward):
-        return not forward.serves(module)
+    if conversion := conversion_of(forward):
+        return not conversion.serves(module)
     return forward is not None and forward != own_forward(module)
 
 

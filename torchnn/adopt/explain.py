@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from torchnn.adopt.convert import has_foreign_forward, modules_of
-from torchnn.adopt.forward import ConvertedForward
+from torchnn.adopt.forward import conversion_of
 from torchnn.adopt.rules import RULES
 from torchnn.core import checks, product
 
@@ -44,12 +44,12 @@ def _outcome(module: nn.Module) -> str:
 
 
 def _reason_to_leave(module: nn.Module) -> str:
-    forward = vars(module).get("forward")
+    conversion = conversion_of(vars(module).get("forward"))
     if has_foreign_forward(module):
         return "another tool has replaced or wrapped its forward"
-    if not isinstance(forward, ConvertedForward):
+    if conversion is None:
         return "not converted yet; call torchnn.convert(model)"
-    if any(forward.backward_hooks):
+    if any(conversion.backward_hooks):
         return "it has a backward hook, or lies inside a module with one"
     if isinstance(module, nn.Softmax) and module.dim is None:
         return "it has no dim"

@@ -1,33 +1,25 @@
 """The `forward` that `convert` sets on a module. Pickled models name this file and its class."""
 
-import copy
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from inspect import signature
 from operator import itemgetter
+from types import MethodType
 from typing import Any
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn  # noqa: F401  TorchScript looks here for the names in a twin's source
 from torch.compiler import is_dynamo_compiling
 
-from torchnn.adopt.rules import RULES, is_large_enough
+from torchnn.adopt.rules import RULES, Rule, is_large_enough
 from torchnn.core import internals
 
 # Some profilers and quantizers replace these functions. They must go on seeing every call.
-_FUNCTIONAL = vars(nn.functional)
+_FUNCTIONAL = vars(F)
 _get_functions = itemgetter("linear", "relu", "silu", "softmax", "mse_loss", "cross_entropy")
 _ORIGINAL_FUNCTIONS = _get_functions(_FUNCTIONAL), torch.sigmoid, torch.tanh
-# For each class: the `forward` that its rule stands for, the names of its arguments, and the rule.
-_CLASSES = {
-    kind: (kind.forward, list(signature(kind.forward).parameters)[1:], rule)  # type: ignore[attr-defined]
-    for kind, rule in RULES.items()
-}
-
-
-def _of_own_forward(name: str) -> Any:
-    return property(lambda self: getattr(own_forward(self.module()), name))
 
 
 def is_observed() -> bool:
@@ -37,40 +29,31 @@ def is_observed() -> bool:
     return (
         internals.is_watched()
         or internals.has_global_hooks()
+        or internals.is_checkpointing()
         or (internals.has_function_mode() and not internals.has_only_default_device_mode())
         or (_get_functions(_FUNCTIONAL), torch.sigmoid, torch.tanh) != _ORIGINAL_FUNCTIONS
     )
 
 
-class ConvertedForward(internals.EquivalentForward):
-    """Tries the rule for the module's class, and otherwise calls that class's `forward`.
+def _make_forward(kind: Any, rule: Rule) -> Callable[..., Any]:
+    original = kind.forward
+    names = list(signature(original).parameters)[1:]
 
-    It refers to its module weakly. A cycle would keep a deleted model's weights in memory until
-    the next garbage collection.
-    """
-
-    def __init__(self, module: nn.Module, enclosing: Sequence[nn.Module]) -> None:
-        self.owner = weakref.ref(module)
-        # A shallow copy shares the parameters, and serves if only this `forward` is kept.
-        self.stand_in = copy.copy(module)
-        # An old-style backward hook is attached to the last autograd node inside its module, and
-        # sees that node's inputs. So with a hook here or further out, the node must be PyTorch's.
-        self.backward_hooks = [internals.backward_hooks(each) for each in (module, *enclosing)]
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Tries the rule, and otherwise calls the `forward` of the module's class."""
+        if type(self) is not Conversion:  # a tool has bound this function to the module itself
+            return type(self).forward(self, *args, **kwargs)
         module: Any = None
         if not is_dynamo_compiling():
-            # A shallow copy of the module shares this object, but has attributes of its own.
+            # A shallow copy of the module shares its Conversion, but has attributes of its own.
             module = internals.module_called_from(sys._getframe(1))
-        if module is None or (module is not self.owner() and not self.serves(module)):
+        if module is None or not self.serves(module):
             module = self.module()
-        forward = type(module).forward
-        original, names, rule = _CLASSES.get(type(module), (None, (), None))
         if kwargs and set(kwargs) == set(names[len(args) :]):
             args, kwargs = (*args, *[kwargs[name] for name in names[len(args) :]]), {}
         if (
-            rule is not None
-            and forward is original
+            type(module) is kind
+            and kind.forward is original
             and len(args) == len(names)
             and not kwargs
             and (not rule.fewest or is_large_enough(args[0], rule.fewest))
@@ -80,53 +63,94 @@ class ConvertedForward(internals.EquivalentForward):
             result = rule.compute(module, *args)
             if result is not NotImplemented:
                 return result
-        return forward(module, *args, **kwargs)
+        return type(module).forward(module, *args, **kwargs)
 
-    def module(self) -> Any:
+    forward.__wrapped__ = original  # type: ignore[attr-defined]  # for its signature and source
+    return forward
+
+
+_FORWARDS = {kind: _make_forward(kind, rule) for kind, rule in RULES.items()}
+
+
+class Conversion(internals.EquivalentForward):
+    """What a converted module's `forward` is bound to, in place of the module itself.
+
+    Bound to the module, it would be lost by pickle, follow a shallow copy to the wrong module, and
+    form a cycle that keeps a deleted model's weights in memory until the next garbage collection.
+    """
+
+    def __init__(self, kind: type[nn.Module]) -> None:
+        self.kind = kind
+
+    def __setstate__(self, state: tuple[nn.Module, nn.Module, list[dict[int, object]]]) -> None:
+        # An old-style backward hook is attached to the last autograd node inside its module, and
+        # sees that node's inputs. So with a hook here or further out, the node must be PyTorch's.
+        module, self.spare, self.backward_hooks = state
+        self.owner = weakref.ref(module)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        own, *outer = self.backward_hooks
+        # The hooks of a module further out are not this one's to pickle.
+        hooks = [own, *[dict.fromkeys(each) if each else each for each in outer]]
+        return Conversion, (self.kind,), (self.module(), self.spare, hooks)
+
+    @property
+    def forward(self) -> MethodType:
+        return MethodType(_FORWARDS[self.kind], self)
+
+    def module(self) -> nn.Module:
         module = self.owner()
-        return self.stand_in if module is None else module
+        return self.spare if module is None else module
 
     def serves(self, module: nn.Module) -> bool:
         """Whether this is the module that it was made for, or a shallow copy of that."""
-        return internals.backward_hooks(module) is self.backward_hooks[0]
+        return module is self.owner() or internals.backward_hooks(module) is self.backward_hooks[0]
 
     def replicate(self) -> nn.Module:
         """DataParallel's copy of the module for another device, as a plain PyTorch module."""
-        module = self.module()
-        replica = getattr(type(module), internals.REPLICATE)(module)
+        replica = getattr(nn.Module, internals.REPLICATE)(self.module())
         detach(replica)
         return replica
 
-    # To tools such as TorchScript and Accelerate, this looks like the class's own bound method.
-    __class__ = _of_own_forward("__class__")
-    __func__, __self__ = _of_own_forward("__func__"), _of_own_forward("__self__")
-    __name__, __code__ = _of_own_forward("__name__"), _of_own_forward("__code__")
-    __globals__, __closure__ = _of_own_forward("__globals__"), _of_own_forward("__closure__")
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return object.__new__, (ConvertedForward,), vars(self) | {"owner": self.module()}
+def _spare_for(module: nn.Module) -> nn.Module:
+    """What `forward` runs on if it is kept after the module has been deleted.
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, owner=weakref.ref(state["owner"]))
+    A Linear or Sequential needs only its dicts of parameters and children. Any other is small, and
+    serves as its own spare.
+    """
+    if not isinstance(module, (nn.Linear, nn.Sequential)):
+        return module
+    spare = object.__new__(type(module))
+    vars(spare).update({name: value for name, value in vars(module).items() if name in _BASE_STATE})
+    return spare
 
 
-def own_forward(module: nn.Module) -> Any:
-    return type(module).forward.__get__(module)
+_BASE_STATE = set(vars(nn.Module()))
+
+
+def conversion_of(method: object) -> Conversion | None:
+    bound_to = getattr(method, "__self__", None)
+    return bound_to if type(method) is MethodType and type(bound_to) is Conversion else None
+
+
+def own_forward(module: nn.Module) -> MethodType:
+    return MethodType(type(module).forward, module)
 
 
 def attach(module: nn.Module, enclosing: Sequence[nn.Module]) -> None:
-    forward = ConvertedForward(module, enclosing)
-    vars(module).update({"forward": forward, internals.REPLICATE: forward.replicate})
+    conversion = Conversion(type(module))
+    hooks = [internals.backward_hooks(each) for each in (module, *enclosing)]
+    conversion.__setstate__((module, _spare_for(module), hooks))
+    vars(module).update({"forward": conversion.forward, internals.REPLICATE: conversion.replicate})
 
 
 def detach(module: nn.Module) -> None:
-    """Takes our `forward` off a module, also from under a wrapper that has put it aside."""
+    """Takes our methods off a module, also from under a wrapper that has put `forward` aside."""
     state = vars(module)
-    if isinstance(getattr(state.get(internals.REPLICATE), "__self__", None), ConvertedForward):
-        del state[internals.REPLICATE]
     for name, value in list(state.items()):
-        if isinstance(value, ConvertedForward) and value.serves(module):
-            if name == "forward":
+        if (conversion := conversion_of(value)) and conversion.serves(module):
+            if name in ("forward", internals.REPLICATE):
                 del state[name]
             else:
                 state[name] = own_forward(module)

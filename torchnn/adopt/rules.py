@@ -147,6 +147,7 @@ def cross_entropy(module: nn.CrossEntropyLoss, input: Tensor, target: Tensor) ->
     is_usual = weight is None and not _has_overhead() and _C.are_rows_and_labels(input, target)
     if not (is_usual or _twin_takes(input, target, weight)):
         return NotImplemented
+    input = input.contiguous()  # as the twin's gradient is
     return _unless_refused(checked_loss, module, module.ignore_index, (input, target, weight))
 
 

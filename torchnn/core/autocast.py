@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from torchnn.core.dtypes import COMPUTE_DTYPE
-from torchnn.core.internals import is_watched, version
+from torchnn.core.internals import is_view, is_watched
 
 T = TypeVar("T")
 
@@ -35,17 +35,22 @@ def cast(argument: T, dtype: torch.dtype) -> T | Tensor:
     """What autocast does to an argument. It leaves float64 alone, and all but float tensors."""
     if not isinstance(argument, Tensor) or COMPUTE_DTYPE.get(argument.dtype) is not torch.float32:
         return argument
-    is_weight = argument.requires_grad and argument.is_leaf and argument.dtype is not dtype
-    if not is_weight or is_watched():
+    if argument.dtype is dtype or not _is_cached_by_pytorch(argument):
         return argument.to(dtype)
-    # As in PyTorch, a layer that is called many times in one autocast region casts its weight once.
+    # A layer that is called many times in one autocast region casts its weight once.
     casts, key = _region_cache(argument), (id(argument), dtype, torch.is_grad_enabled())
-    if key not in casts or casts[key][0] != version(argument):
-        casts[key] = version(argument), argument.to(dtype), argument  # holding it keeps its id
-    return casts[key][1]
+    if key not in casts:
+        casts[key] = argument.to(dtype), argument  # holding the weight keeps its id its own
+    return casts[key][0]
 
 
-class _Casts(dict[object, tuple[object, Tensor, Tensor]]):
+def _is_cached_by_pytorch(tensor: Tensor) -> bool:
+    if not (tensor.requires_grad and tensor.is_leaf) or is_watched() or is_view(tensor):
+        return False
+    return torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled()
+
+
+class _Casts(dict[object, tuple[Tensor, Tensor]]):
     """A dict that can be referred to weakly."""
 
 
@@ -62,7 +67,7 @@ def _region_cache(weight: Tensor) -> _Casts:
     if casts is None:
         # These hooks hide the product from any outer ones, such as those of checkpointing.
         save_nothing = saved_tensors_hooks(lambda tensor: None, lambda _: weight)
-        with torch.inference_mode(False), torch.enable_grad(), save_nothing:
+        with torch.enable_grad(), save_nothing:
             tiny = torch.ones(1, 1, dtype=torch.float32, device=weight.device, requires_grad=True)
             node = torch.mm(tiny, tiny).grad_fn.next_functions[0][0]  # type: ignore[union-attr]
         node.metadata["torchnn"] = casts = _Casts()  # type: ignore[index, union-attr]

@@ -16,7 +16,7 @@ from torchnn.core.internals import (
     is_transformed,
     is_watched,
 )
-from torchnn.core.transforms import apply_transformed, has_true_derivatives
+from torchnn.core.transforms import apply_transformed, is_library_op
 
 
 class NoContext(FunctionCtx):
@@ -79,7 +79,7 @@ class Function(torch.autograd.Function):
         """Whether `forward` runs as ordinary torch ops, with no Function around them."""
         if is_recording_for_export() or is_functionalizing():
             return True
-        return not can_transform_functions and is_transformed() and has_true_derivatives(cls)
+        return not can_transform_functions and is_transformed() and is_library_op(cls)
 
 
 def _unless_undefined(backward: Callable[..., Any], hides_others: bool) -> Callable[..., Any]:

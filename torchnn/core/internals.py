@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.utils.checkpoint import checkpoint
 
 missing: list[str] = []
 
@@ -96,7 +97,7 @@ def forward_mode_enabled() -> AbstractContextManager[None]:
 
 # ---- Autograd.
 
-_saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", lambda _: True)
+_saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", lambda _: [checkpoint])
 _will_execute = _find("_C._will_engine_execute_node", lambda node: True)
 _clear_saved = _find("_C._FunctionBase.maybe_clear_saved_tensors", lambda ctx: None)
 # Whether the running backward pass keeps its graph, so that another may read the saved tensors.
@@ -118,6 +119,15 @@ def has_saved_tensor_hooks() -> bool:
     return not is_dynamo_compiling() and _saved_tensor_hooks(False) is not None
 
 
+def is_checkpointing() -> bool:
+    """Whether what is saved now will be computed again in backward, and matched by position.
+
+    Both passes must then take the same route, whatever hooks or modes come and go between them.
+    """
+    hooks = None if is_dynamo_compiling() else _saved_tensor_hooks(False)
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
 def wanted_grads(ctx: Any) -> tuple[bool, ...]:
     """`ctx.needs_input_grad`, less what this backward pass, such as `grad(y, x)`, will not use."""
     if is_dynamo_compiling() or not hasattr(ctx, "next_functions"):
@@ -137,11 +147,6 @@ def is_view(tensor: Tensor) -> bool:
     return getattr(tensor, "_base", tensor) is not None
 
 
-def version(tensor: Tensor) -> object:
-    """A value that changes when the tensor is changed in place."""
-    return getattr(tensor, "_version", object())
-
-
 # ---- Modules.
 
 has_global_hooks = _find("nn.modules.module._has_any_global_hook", lambda: True)
@@ -152,7 +157,7 @@ REPLICATE = "_replicate_for_data_parallel"
 
 
 class EquivalentForward:
-    """A `forward`, set on one module, that computes the same as its class's `forward`."""
+    """A `forward` that is bound to one of these computes the same as that of its owner's class."""
 
     owner: Callable[[], nn.Module | None]
 
@@ -161,8 +166,8 @@ def is_customized(module: nn.Module) -> bool:
     """Whether calling `module` would compute anything but its class's `forward`."""
     state = module.__dict__
     if "forward" in state:
-        forward = state["forward"]
-        if not isinstance(forward, EquivalentForward) or forward.owner() is not module:
+        bound_to = getattr(state["forward"], "__self__", None)
+        if not isinstance(bound_to, EquivalentForward) or bound_to.owner() is not module:
             return True
     try:
         return bool(

@@ -21,7 +21,7 @@ class LossOptions(NamedTuple):
     def with_reduction(self, reduction: str) -> "LossOptions":
         return LossOptions(self[0], reduction, *self[2:])
 
-    def are_pytorchs(self) -> bool:
+    def has_no_extras(self) -> bool:
         """Whether the options that PyTorch lacks are all off."""
         return self[3:] == (1.0, 0.0, 0.0)
 
@@ -56,6 +56,13 @@ def check_size(name: str, size: int) -> None:
         raise ValueError(f"{name} must not be negative, got {size}")
 
 
+def check_probability(name: str, value: float) -> float:
+    value = value if type(value) is float else as_number(name, value)
+    if not 0 <= value <= 1:
+        raise ValueError(f"{name} must be between 0 and 1, got {value}")
+    return value
+
+
 def check_eps(eps: float) -> float:
     eps = as_number("eps", eps)
     if not 1 / LARGEST <= eps < 0.5:
@@ -74,9 +81,7 @@ def _checked(
     as_number("ignore_index", ignore_index)  # a tensor could change once it is remembered
     ignore_index = as_integer("ignore_index", ignore_index)
     check_reduction(reduction)
-    label_smoothing = as_number("label_smoothing", label_smoothing)
-    if not 0 <= label_smoothing <= 1:
-        raise ValueError(f"label_smoothing must be between 0 and 1, got {label_smoothing}")
+    label_smoothing = check_probability("label_smoothing", label_smoothing)
     logit_scale = as_number("logit_scale", logit_scale)
     if not -LARGEST <= logit_scale <= LARGEST:
         raise ValueError(f"logit_scale must be finite, within ±1e30, got {logit_scale}")

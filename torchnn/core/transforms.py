@@ -126,8 +126,11 @@ def _vjp_of_intermediates(op: Any, ctx: Any, saved: Sequence[Tensor]) -> tuple[A
     return torch.func.vjp(intermediates, {i: arg for i, arg in args.items() if _is_float(arg)})[:2]
 
 
-def has_true_derivatives(op: Any) -> bool:
-    """Whether autograd's derivative of `forward` is the op's own. A user's need not be."""
+def is_library_op(op: Any) -> bool:
+    """Whether `backward` is ours, and so equals autograd's derivative of `forward`.
+
+    A user's need not: it may be a straight-through estimator.
+    """
     return op.backward.__module__.startswith("torchnn.")
 
 
@@ -191,7 +194,7 @@ def _transformable(op: Any) -> Any:
                     others.get, range(len(results), len(results) + len(intermediates))
                 )
 
-    if not has_true_derivatives(op):
+    if not is_library_op(op):
         del Transformable.vmap
         Transformable.generate_vmap_rule = True
     Transformable.__name__ = op.__name__

@@ -21,7 +21,7 @@ from torchnn.core import checks, targets
 from torchnn.core.dtypes import COMPUTE_DTYPE, widen
 from torchnn.core.extension import _C
 from torchnn.core.function import Function
-from torchnn.core.internals import TRACING_TENSORS, is_watched, retains_graph
+from torchnn.core.internals import TRACING_TENSORS, is_checkpointing, is_watched, retains_graph
 from torchnn.core.kernel import Grads, Route, always, kernel
 from torchnn.core.options import DEFAULT_OPTIONS, LossOptions, loss_options
 from torchnn.core.run import run
@@ -108,7 +108,7 @@ def _forward_in_torch(
     _: object,
 ) -> Results:
     """On a device with no kernel of ours, torch's softmax saves most of the formula's passes."""
-    if not options.are_pytorchs():
+    if not options.has_no_extras():
         return NotImplemented
     q = TargetWeights(logits, target, weight, options)
     log_p = logits.log_softmax(1, COMPUTE_DTYPE[logits.dtype])
@@ -125,7 +125,7 @@ def _backward_in_torch(
     options: LossOptions,
     *_: object,
 ) -> Tensor:
-    if not options.are_pytorchs():
+    if not options.has_no_extras():
         return NotImplemented
     q = TargetWeights(logits, target, weight, options)
     upstream = q.upstream(grad)
@@ -239,8 +239,8 @@ class SoftmaxCrossEntropyFunction(Function):
 
         # In half precision the gradient would be rounded twice, or underflow before the loss scale
         # arrives. With our extra options, the logits could not be recovered from it.
-        is_usual = shard is None and True not in needs[1:] and options.are_pytorchs()
-        if is_usual and logits.itemsize > 2 and not is_watched():
+        is_usual = shard is None and True not in needs[1:] and options.has_no_extras()
+        if is_usual and logits.itemsize > 2 and not (is_watched() or is_checkpointing()):
             results = _C.softmax_cross_entropy_with_gradient(*args)
             if results is not NotImplemented:
                 ctx.save_for_backward(results[1], target, weight, None)
@@ -320,7 +320,7 @@ def _recovered_logits(
         q = TargetWeights(gradient, target, weight, options)
         p = q.add_to(gradient * q.divisor, 1) / q.total
         # Where Σ q is 0, neither the gradient nor its derivatives depend on the logits.
-        logits = torch.where(q.total == 0, 0, p.clamp_min(0).log())
+        logits = torch.where(q.total == 0, 1, p).clamp(torch.finfo(p.dtype).tiny, 1).log()
     return logits + (gradient - gradient.detach())
 
 
