@@ -17,6 +17,7 @@ from torchnn.core.options import (
     LossOptions,
     as_integer,
     check_eps,
+    check_probability,
     check_reduction,
     check_size,
     loss_options,
@@ -84,6 +85,16 @@ class SiLU(nn.SiLU):
 
     def forward(self, input: Tensor) -> Tensor:
         return F.silu(input, self.inplace)
+
+
+class Dropout(nn.Dropout):
+    """Zeroes elements at random in training, and scales up the rest. The twin of `nn.Dropout`."""
+
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        super().__init__(check_probability("p", p), inplace)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.dropout(input, self.p, self.training, self.inplace)
 
 
 class Softmax(nn.Softmax):

@@ -112,13 +112,15 @@ class Tensor : public View {
   }
   Matrix input_matrix() { return input_stack(last_dim(), ndim).regrouped().first; }
 
+  // Switches to a contiguous copy.
+  void make_contiguous();
+
   // Gives up the reference, or null for None.
   PyObject* release() { return std::exchange(object_, nullptr); }
 
  private:
   static void drop(PyObject* object);
   static Tensor adopt(PyObject* result);
-  void make_contiguous();
 
   PyObject* object_ = nullptr;
 };

@@ -16,6 +16,7 @@ from typing import Any
 from torch import Tensor
 
 from torchnn.core.activation import ACTIVATIONS
+from torchnn.core.chain import add
 from torchnn.core.extension import _C
 from torchnn.core.function import Function
 from torchnn.core.internals import release_saved_tensors
@@ -219,10 +220,6 @@ def _second_backward(
     needs: Sequence[bool],
 ) -> Grads:
     """A second derivative sends gradients to the intermediates too. Each joins at its own layer."""
-
-    def add(a: Tensor | None, b: Tensor | None) -> Tensor | None:
-        return b if a is None else a if b is None else a + b
-
     depth = len(activations)
     grads: list[Tensor | None] = [None] * len(needs)
     output_grads, z_grads = [*intermediate_grads[: depth - 1], None], [*intermediate_grads]

@@ -1,0 +1,111 @@
+"""Several Functions, each taking the last one's output, as a single autograd node.
+
+Each node costs the engine about as much as a small kernel takes. The Functions run as they always
+do, but on a `ctx` of ours, and one node then saves what they all saved.
+"""
+
+from copy import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx
+
+from torchnn.core.function import Function
+from torchnn.core.internals import release_saved_tensors, wanted_grads
+from torchnn.core.kernel import Grads
+
+
+def add(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    """The sum of two gradients, either of which may be missing."""
+    return b if a is None else a if b is None else a + b
+
+
+class Link(FunctionCtx):
+    """The `ctx` of one Function in a chain."""
+
+    function: type[Function]
+    input_at: int  # which of its arguments is the output of the Function before
+    output_count: int
+    saved_count: int
+    needs_input_grad: tuple[bool, ...]
+    saved_tensors: tuple[Tensor | None, ...] = ()
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        self.saved_tensors = tensors
+
+
+class Chain:
+    """For plain tensors that nothing is watching. Results have no history until `finish`."""
+
+    def __init__(self) -> None:
+        self.links: list[Link] = []
+        self.args: list[object] = []
+        self.outputs: list[Tensor] = []
+        self.saved: list[Tensor | None] = []
+        self.is_tracked = False
+
+    def apply(self, function: type[Function], input_at: int, *args: object) -> Tensor:
+        link, needs = Link(), [isinstance(arg, Tensor) and arg.requires_grad for arg in args]
+        self.args += args
+        if self.links:  # the input is no argument of the node, but one of its outputs
+            self.args[input_at - len(args)], needs[input_at] = None, self.is_tracked
+        self.is_tracked, link.needs_input_grad = True in needs, tuple(needs)
+        with torch.set_grad_enabled(False):
+            result = function.forward(link, *args)
+        outputs = result if function.returns_intermediates else (result,)
+        link.function, link.input_at, link.output_count = function, input_at, len(outputs)
+        link.saved_count = len(link.saved_tensors)
+        self.links.append(link)
+        self.outputs += outputs
+        self.saved += link.saved_tensors
+        link.saved_tensors = ()
+        return outputs[0]
+
+    def finish(self) -> Tensor:
+        """The last Function's output, with its history."""
+        return ChainFunction.apply_directly(self, *self.args)
+
+
+class ChainFunction(Function):
+    returns_intermediates = True
+
+    @staticmethod
+    def forward(ctx: Any, chain: Chain, *_: object) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*chain.saved)
+        ctx.links, count = chain.links, chain.links[-1].output_count
+        return *chain.outputs[-count:], *chain.outputs[:-count]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Grads:
+        links, saved = ctx.links, [*ctx.saved_tensors]
+        release_saved_tensors(ctx)
+        # If the input takes a gradient, that may be all that is asked for.
+        asks = ctx.needs_input_grad[1 + links[0].input_at]
+        needs = [*(wanted_grads(ctx) if asks else ctx.needs_input_grad)]
+        # Only a second derivative brings gradients for the outputs that callers never saw.
+        count = links[-1].output_count
+        upstreams = [*grads[count:], *grads[:count]] if len(grads) > 1 else None
+        grad, results = None if upstreams else grads[0], [None] * len(needs)
+        for link in map(copy, reversed(links)):  # a retained graph may be in use on other threads
+            start = len(needs) - len(link.needs_input_grad)
+            own = _pop(needs, len(link.needs_input_grad))
+            own[link.input_at] |= True in needs
+            if True not in own:
+                break
+            link.needs_input_grad, link.saved_tensors = tuple(own), _pop(saved, link.saved_count)
+            first, *others = _pop(upstreams, link.output_count) if upstreams else (None,)
+            own_grads = link.function.backward(link, add(grad, first), *others)
+            own_grads = own_grads if isinstance(own_grads, tuple) else (own_grads,)
+            results[start : start + len(own)] = own_grads[: len(own)]
+            if start > 1:
+                grad, results[start + link.input_at] = results[start + link.input_at], None
+        return tuple(results)
+
+
+def _pop(items: list[Any], count: int) -> Any:
+    """Removes and returns the last `count` items."""
+    last = items[len(items) - count :]
+    del items[len(items) - count :]
+    return last
