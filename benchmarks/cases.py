@@ -17,6 +17,8 @@ import torchnn.functional as F
 
 Peers = dict[str, Callable[[], Step]]
 
+ELEMENTWISE = ["relu", "sigmoid", "gelu", "gelu_tanh", "squared_error"]
+
 
 def _name(shape: Sequence[int], dtype: torch.dtype, *notes: str) -> str:
     kind = "" if dtype is float32 else str(dtype).removeprefix("torch.")
@@ -154,6 +156,12 @@ def unary(
         ours, function, twin = {
             "relu": (torchnn.ReLU(), F.relu, nn.ReLU()),
             "sigmoid": (torchnn.Sigmoid(), F.sigmoid, nn.Sigmoid()),
+            "gelu": (torchnn.GELU(), F.gelu, nn.GELU()),
+            "gelu_tanh": (
+                torchnn.GELU("tanh"),
+                partial(F.gelu, approximate="tanh"),
+                nn.GELU("tanh"),
+            ),
             "softmax": (torchnn.Softmax(dim), partial(F.softmax, dim=dim), nn.Softmax(dim)),
         }[op]
         return _peers(ours, function, twin, (x,), [x])
@@ -351,9 +359,7 @@ def suites(device: str) -> dict[str, list[Case]]:
             partial(unary, "softmax"),
             [(shape, float32, 1) for shape in [(512, 32_000), *LOSS_SHAPES[2:6], (317, 317)]],
         ),
-        "elementwise": each(
-            unary, [(op, size) for op in ("relu", "sigmoid", "squared_error") for size in sizes]
-        ),
+        "elementwise": each(unary, [(op, size) for op in ELEMENTWISE for size in sizes]),
         "dense": each(dense, [(shape,) for shape in products])
         + each(
             dense, [(s, dtype) for dtype in (float64, bfloat16, float16) for s in products[::2]]

@@ -49,6 +49,8 @@ def as_ours(twin):
             return torchnn.ReLU(twin.inplace)
         case nn.Sigmoid() | nn.Tanh() | nn.SiLU():
             return getattr(torchnn, type(twin).__name__)()
+        case nn.GELU():
+            return torchnn.GELU(twin.approximate)
         case nn.Softmax():
             return torchnn.Softmax(twin.dim)
         case nn.MSELoss():
@@ -101,6 +103,8 @@ OPS = {
     "sigmoid": lambda: twins(nn.Sigmoid(), rows),
     "tanh": lambda: twins(nn.Tanh(), rows),
     "silu": lambda: twins(nn.SiLU(), rows),
+    "gelu": lambda: twins(nn.GELU(), rows),
+    "gelu, tanh": lambda: twins(nn.GELU("tanh"), rows),
     "softmax": lambda: twins(nn.Softmax(-1), rows),
     "step": lambda: (torchnn.Step(), Formula(judge.step), rows),
     "squared error": lambda: twins(nn.MSELoss(), pair),

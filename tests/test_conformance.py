@@ -305,7 +305,8 @@ def test_a_subclass_that_wraps_tensors(op):
 
 # The twins of the others refuse sparse input themselves.
 @all_but(
-    "dense 3-d, no bias", "relu in place", "sigmoid", "tanh", "silu", "sequential, gates on inputs"
+    *("dense 3-d, no bias", "relu in place", "sigmoid", "tanh", "silu", "gelu", "gelu, tanh"),
+    "sequential, gates on inputs",
 )
 def test_sparse_input(op):
     x, *rest = (arg.detach() for arg in op.args)

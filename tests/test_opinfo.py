@@ -17,7 +17,7 @@ def samples(name, device, dtype):
         warnings.simplefilter("ignore")
         from torch.testing._internal.common_methods_invocations import op_db
 
-    infos = [info for info in op_db if info.name == f"nn.functional.{name}"]
+    infos = [info for info in op_db if info.name in (name, f"nn.functional.{name}")]
     if not infos:
         pytest.skip(f"this torch has no {name}")
     return list(infos[0].sample_inputs(device, dtype, requires_grad=True))
@@ -43,9 +43,11 @@ def test_linear(device, dtype, times):
 
 @dtypes
 @widths
-def test_relu(device, dtype, times):
-    for sample in samples("relu", device, dtype):
-        check(F.relu, T.relu, tiled(sample.input, 0, times))
+@pytest.mark.parametrize("name", ["relu", "tanh", "silu", "gelu"])
+def test_activations(device, dtype, times, name):
+    for sample in samples(name, device, dtype):
+        ours, twin = (partial(getattr(each, name), **sample.kwargs) for each in (F, T))
+        check(ours, twin, tiled(sample.input, 0, times), *sample.args, cancels=name != "relu")
 
 
 @dtypes

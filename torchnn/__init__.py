@@ -5,6 +5,7 @@ from torchnn.adopt.convert import convert, revert
 from torchnn.adopt.explain import explain
 from torchnn.core.extension import build_info
 from torchnn.modules import (
+    GELU,
     CategoricalCrossEntropy,
     Dense,
     DenseCrossEntropy,
@@ -23,6 +24,7 @@ __all__ = [
     "CategoricalCrossEntropy",
     "Dense",
     "DenseCrossEntropy",
+    "GELU",
     "ReLU",
     "Sequential",
     "SiLU",

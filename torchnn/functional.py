@@ -6,6 +6,7 @@ from torchnn.ops.accuracy import accuracy
 from torchnn.ops.categorical_cross_entropy import categorical_cross_entropy
 from torchnn.ops.dense import dense
 from torchnn.ops.dense_cross_entropy import dense_cross_entropy
+from torchnn.ops.gelu import gelu
 from torchnn.ops.relu import relu
 from torchnn.ops.sigmoid import sigmoid
 from torchnn.ops.silu import silu
@@ -20,6 +21,7 @@ __all__ = [
     "categorical_cross_entropy",
     "dense",
     "dense_cross_entropy",
+    "gelu",
     "relu",
     "sigmoid",
     "silu",

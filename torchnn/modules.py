@@ -2,6 +2,7 @@
 
 A layer with a twin in `torch.nn` subclasses it, and so has its initialisation and `state_dict`.
 An activation's `fuses_as` is the name by which `Sequential` fuses it, and its twin, into a Dense.
+Where options decide that name, it is a function of the layer, which gives "" if none fits.
 """
 
 from typing import Any
@@ -22,6 +23,7 @@ from torchnn.core.options import (
     loss_options,
 )
 from torchnn.ops.dense_cross_entropy import Outcome, checked_head, through_logits
+from torchnn.ops.gelu import check_approximate
 from torchnn.ops.softmax_cross_entropy import checked_loss
 
 # Each is one node of a symbolic trace, as the functions of `torchnn.functional` are.
@@ -84,6 +86,22 @@ class SiLU(nn.SiLU):
 
     def forward(self, input: Tensor) -> Tensor:
         return F.silu(input, self.inplace)
+
+
+class GELU(nn.GELU):
+    """`input` times the normal distribution function of it. The twin of `nn.GELU`."""
+
+    def __init__(self, approximate: str = "none") -> None:
+        check_approximate(approximate)
+        super().__init__(approximate)
+
+    @staticmethod
+    def fuses_as(layer: nn.GELU) -> str:
+        form = layer.approximate
+        return "gelu" if form == "none" else "gelu_tanh" if form == "tanh" else ""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.gelu(input, self.approximate)
 
 
 class Softmax(nn.Softmax):

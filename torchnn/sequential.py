@@ -23,7 +23,7 @@ Policy = Callable[[Tensor, Sequence[Tensor | None]], bool]
 ACTIVATION_LAYERS = [layer for layer in vars(modules).values() if hasattr(layer, "fuses_as")]
 _ROLES = {modules.Dense: "dense"} | {layer: layer.fuses_as for layer in ACTIVATION_LAYERS}
 # For our layers and their twins: what each is fused as, and the `forward` that it must still have.
-_FUSIBLE: dict[type, tuple[str, object]] = {
+_FUSIBLE: dict[type, tuple[str | Callable[[nn.Module], str], object]] = {
     kind: (role, vars(kind)["forward"])
     for ours, role in _ROLES.items()
     for kind in ours.__mro__[:2]
@@ -55,6 +55,7 @@ def call_fused(layers: Iterable[nn.Module], x: Tensor, policy: Policy | None = N
     may_fuse, is_tracked = not has_global_hooks(), False
     for child in layers:
         role, forward = _FUSIBLE.get(type(child), ("", None))
+        role = role if isinstance(role, str) else role(child)
         if not (role and may_fuse) or type(child).forward is not forward or is_customized(child):
             role = ""
         elif role == "dense":

@@ -20,6 +20,7 @@ KINDS = [
     pytest.param(lambda: nn.Linear(4, 3), (), id="Linear"),
     pytest.param(nn.ReLU, (), id="ReLU"),
     pytest.param(nn.Sigmoid, (), id="Sigmoid"),
+    pytest.param(lambda: nn.GELU("tanh"), (), id="GELU"),
     pytest.param(lambda: nn.Softmax(1), (), id="Softmax"),
     pytest.param(mlp, (), id="Sequential"),
     pytest.param(nn.MSELoss, (torch.ones(6, 4),), id="MSELoss"),

@@ -55,6 +55,8 @@ LAYERS = {
     "tanh": lambda n: nn.Tanh(),
     "silu": lambda n: nn.SiLU(),
     "silu in place": lambda n: nn.SiLU(True),
+    "gelu": lambda n: nn.GELU(),
+    "gelu, tanh": lambda n: nn.GELU("tanh"),
     "scale in place": lambda n: Call("mul_", 2),
     "view": lambda n: Call("narrow", -1, 0, n),
     "transposed": lambda n: nn.Sequential(

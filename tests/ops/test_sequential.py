@@ -27,7 +27,10 @@ from torchnn.ops.dense import dense_backward
 from torchnn.ops.sequential import sequential_backward
 from torchnn.sequential import ACTIVATION_LAYERS
 
-ACTIVATIONS = [None, *[layer.__base__ for layer in ACTIVATION_LAYERS]]
+ACTIVATIONS = [None, *[layer.__base__ for layer in ACTIVATION_LAYERS], partial(nn.GELU, "tanh")]
+# One of each kind that fusion tells apart: applied in registers, reading y, and reading z.
+KINDS = [None, nn.ReLU, nn.Sigmoid, nn.SiLU]
+PAIRS = [*product(KINDS, repeat=2), *[(f, f) for f in ACTIVATIONS if f not in KINDS]]
 
 
 def network(widths, activations):
@@ -55,8 +58,7 @@ def nodes(output):
     return names
 
 
-@pytest.mark.parametrize("last", ACTIVATIONS)
-@pytest.mark.parametrize("hidden", ACTIVATIONS)
+@pytest.mark.parametrize(("hidden", "last"), PAIRS)
 @pytest.mark.parametrize("batch", [(), (0,), (2,), (61,), (3, 5)], ids=str)
 def test_activations(device, batch, hidden, last):
     twin = network([40, 67, 33, 40], [hidden, hidden, last]).to(device)
@@ -89,7 +91,7 @@ def test_every_frozen_mix(device):
 
 
 @pytest.mark.parametrize("last", ACTIVATIONS)
-@pytest.mark.parametrize("hidden", list(product(ACTIVATIONS, repeat=2)))
+@pytest.mark.parametrize("hidden", PAIRS)
 def test_second_derivatives_are_none_where_the_twins_are(hidden, last):
     twin, x = network([4, 4, 4, 1], [*hidden, last]), leaf(6, 4)
     leaves = [x, *twin.parameters()]

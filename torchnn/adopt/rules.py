@@ -84,10 +84,11 @@ def sequential(module: nn.Sequential, input: Tensor) -> Tensor:
     return call_fused(module, input, _products_pay)
 
 
-def activation(ours: type[nn.Module], module: nn.Module, input: Tensor) -> Tensor:
+def activation(ours: Any, module: nn.Module, input: Tensor) -> Tensor:
     if not _pays(input) or getattr(module, "inplace", False):
         return NotImplemented
-    return ours.forward(module, input)
+    has_usual_options = isinstance(ours.fuses_as, str) or ours.fuses_as(module)
+    return ours.forward(module, input) if has_usual_options else NotImplemented
 
 
 def softmax(module: nn.Softmax, input: Tensor) -> Tensor:

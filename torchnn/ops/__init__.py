@@ -9,6 +9,7 @@ from torchnn.core.options import LossOptions
 from torchnn.ops.categorical_cross_entropy import CategoricalCrossEntropyFunction
 from torchnn.ops.dense import DenseFunction
 from torchnn.ops.dense_cross_entropy import DenseCrossEntropyFunction
+from torchnn.ops.gelu import GELUFunction, GELUTanhFunction
 from torchnn.ops.relu import ReLUFunction
 from torchnn.ops.sequential import SequentialFunction
 from torchnn.ops.sigmoid import SigmoidFunction
@@ -24,6 +25,8 @@ __all__ = [
     "DenseCrossEntropyFunction",
     "DenseFunction",
     "Function",
+    "GELUFunction",
+    "GELUTanhFunction",
     "LossOptions",
     "ReLUFunction",
     "SequentialFunction",
