@@ -17,7 +17,13 @@ import torchnn.functional as F
 
 Peers = dict[str, Callable[[], Step]]
 
-ELEMENTWISE = ["relu", "sigmoid", "gelu", "gelu_tanh", "squared_error"]
+ELEMENTWISE_LOSSES = {
+    "squared_error": torchnn.SquaredError,
+    "absolute_error": torchnn.AbsoluteError,
+    "huber_error": torchnn.HuberError,
+    "sigmoid_cross_entropy": torchnn.SigmoidCrossEntropy,
+}
+ELEMENTWISE = ["relu", "sigmoid", "gelu", "gelu_tanh", *ELEMENTWISE_LOSSES]
 
 
 def _name(shape: Sequence[int], dtype: torch.dtype, *notes: str) -> str:
@@ -148,9 +154,9 @@ def unary(
 ) -> Case:
     def peers() -> Peers:
         x = _random(shape, dtype, device, layout)
-        if op == "squared_error":
-            args = (x, _random(shape, dtype, device))
-            return _peers(torchnn.SquaredError(), F.squared_error, nn.MSELoss(), args, [x])
+        if loss := ELEMENTWISE_LOSSES.get(op):
+            args = (x, _random(shape, dtype, device).sigmoid())
+            return _peers(loss(), getattr(F, op), loss.__mro__[1](), args, [x])
         if op == "step":  # its gradient is zero, and the comparison has none
             return _peers(torchnn.Step(), F.step, lambda x: (x > 0).to(dtype), (x,), [])
         ours, function, twin = {

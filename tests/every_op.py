@@ -55,6 +55,13 @@ def as_ours(twin):
             return torchnn.Softmax(twin.dim)
         case nn.MSELoss():
             return torchnn.SquaredError(reduction=twin.reduction)
+        case nn.L1Loss():
+            return torchnn.AbsoluteError(reduction=twin.reduction)
+        case nn.HuberLoss():
+            return torchnn.HuberError(reduction=twin.reduction, delta=twin.delta)
+        case nn.BCEWithLogitsLoss():
+            names = "weight", "reduction", "pos_weight"
+            return torchnn.SigmoidCrossEntropy(**{name: getattr(twin, name) for name in names})
         case nn.CrossEntropyLoss():
             names = "weight", "ignore_index", "reduction", "label_smoothing"
             return torchnn.SoftmaxCrossEntropy(**{name: getattr(twin, name) for name in names})
@@ -108,6 +115,12 @@ OPS = {
     "softmax": lambda: twins(nn.Softmax(-1), rows),
     "step": lambda: (torchnn.Step(), Formula(judge.step), rows),
     "squared error": lambda: twins(nn.MSELoss(), pair),
+    "absolute error": lambda: twins(nn.L1Loss(), pair),
+    "huber error": lambda: twins(nn.HuberLoss(delta=0.7), pair),
+    "binary loss": lambda: twins(nn.BCEWithLogitsLoss(), soft),
+    "binary loss, weighted": lambda: twins(
+        nn.BCEWithLogitsLoss(torch.rand(1, 5), reduction="none", pos_weight=3 * torch.rand(5)), soft
+    ),
     "categorical": lambda: (
         torchnn.CategoricalCrossEntropy(),
         Formula(judge.categorical_cross_entropy),

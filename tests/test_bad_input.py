@@ -140,12 +140,12 @@ def test_logits_never_pass_as_probabilities(call):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool], ids=str)
 def test_binary_targets_for_one_column_point_to_a_binary_loss(criterion, dtype):
-    with pytest.raises(ValueError, match="BCEWithLogitsLoss"):
+    with pytest.raises(ValueError, match=r"torchnn\.SigmoidCrossEntropy or .*BCEWithLogitsLoss"):
         criterion(X[:2, :1], torch.tensor([[1], [0]]).to(dtype))
 
 
 def test_binary_labels_for_one_column_point_to_a_binary_loss(criterion):
-    with pytest.raises(IndexError, match="BCEWithLogitsLoss"):
+    with pytest.raises(IndexError, match=r"torchnn\.SigmoidCrossEntropy or .*BCEWithLogitsLoss"):
         criterion(X[:2, :1], torch.tensor([1, 0]))
 
 

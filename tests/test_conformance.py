@@ -384,7 +384,9 @@ def test_expanded_weights(plain_device):
     torch.testing.assert_close(*results)
 
 
-@only("dense", "sequential", "head", "squared", "categorical", "loss")
+@only(
+    "dense", "sequential", "head", "squared", "absolute", "huber", "binary", "categorical", "loss"
+)
 def test_long_sums_are_as_accurate_as_the_twins(op):
     """The mean over equal rows is known exactly, and its rounding errors all go one way."""
     row = [tensor[:1].detach() for tensor in op.inputs]

@@ -51,6 +51,36 @@ def test_activations(device, dtype, times, name):
 
 
 @dtypes
+@pytest.mark.parametrize("times", [1, 3001])
+@pytest.mark.parametrize(
+    ("ours", "twin"),
+    [
+        (F.absolute_error, T.l1_loss),
+        (F.huber_error, T.huber_loss),
+        (F.sigmoid_cross_entropy, T.binary_cross_entropy_with_logits),
+    ],
+)
+def test_elementwise_losses(device, dtype, times, ours, twin):
+    def call(function, options, *tensors):
+        return function(**dict(zip(names, tensors)), **options)
+
+    usable = [
+        sample
+        for sample in samples(twin.__name__, device, dtype)
+        if (sample.input.shape, dtype) == (sample.args[0].shape, sample.args[0].dtype)
+    ]
+    assert usable
+    for sample in usable:
+        options = {"input": sample.input, "target": sample.args[0], **sample.kwargs}
+        names = [name for name, value in options.items() if torch.is_tensor(value)]
+        tensors = [options.pop(name) for name in names]
+        tensors[:2] = [tiled(tensor[None], 0, times) for tensor in tensors[:2]]
+        check(
+            *[partial(call, f, options) for f in (ours, twin)], *tensors, cancels=True, copies=times
+        )
+
+
+@dtypes
 @widths
 def test_cross_entropy(device, dtype, times):
     for sample in samples("cross_entropy", device, dtype):

@@ -145,6 +145,7 @@ def test_arguments_at_random_give_a_result_or_a_clear_error(data):
 
     counts = {"dense": 3, "dense_cross_entropy": 3, "softmax_cross_entropy": 2, "accuracy": 2}
     counts |= {"squared_error": 2, "categorical_cross_entropy": 2}
+    counts |= {"absolute_error": 2, "huber_error": 2, "sigmoid_cross_entropy": 3}
     name = data.draw(st.sampled_from(F.__all__))
     try:
         result = getattr(F, name)(*[anything() for _ in range(counts.get(name, 1))])

@@ -143,6 +143,9 @@ DERIVATIONS = [
     ),
     (F.softmax, [[0, LN3]], [1, 0], [[0.25, 0.75], [0.1875, -0.1875]]),
     (lambda x: F.squared_error(x, t([0, 1])), [[1, 3]], 1, [2.5, [1, 2]]),
+    (lambda x: F.absolute_error(x, t([2, 1])), [[1, 4]], 1, [2, [-0.5, 0.5]]),
+    (lambda x: F.huber_error(x, t([0, 1])), [[0.5, 4]], 1, [1.3125, [0.25, 0.5]]),
+    (F.sigmoid_cross_entropy, [[0, LN3], [0, 1]], 1, [0.490, [0.25, -0.125], [0, -0.549]]),
     (
         lambda p: F.categorical_cross_entropy(p, torch.tensor(1)),
         [[0.25, 0.75]],

@@ -6,11 +6,14 @@ from torchnn.adopt.explain import explain
 from torchnn.core.extension import build_info
 from torchnn.modules import (
     GELU,
+    AbsoluteError,
     CategoricalCrossEntropy,
     Dense,
     DenseCrossEntropy,
+    HuberError,
     ReLU,
     Sigmoid,
+    SigmoidCrossEntropy,
     SiLU,
     Softmax,
     SoftmaxCrossEntropy,
@@ -21,14 +24,17 @@ from torchnn.modules import (
 from torchnn.sequential import Sequential
 
 __all__ = [
+    "GELU",
+    "AbsoluteError",
     "CategoricalCrossEntropy",
     "Dense",
     "DenseCrossEntropy",
-    "GELU",
+    "HuberError",
     "ReLU",
     "Sequential",
     "SiLU",
     "Sigmoid",
+    "SigmoidCrossEntropy",
     "Softmax",
     "SoftmaxCrossEntropy",
     "SquaredError",
@@ -43,7 +49,10 @@ __all__ = [
 ]
 
 _TWINS = {
+    "BCEWithLogitsLoss": "SigmoidCrossEntropy",
     "CrossEntropyLoss": "SoftmaxCrossEntropy",
+    "HuberLoss": "HuberError",
+    "L1Loss": "AbsoluteError",
     "Linear": "Dense",
     "LinearCrossEntropyLoss": "DenseCrossEntropy",
     "MSELoss": "SquaredError",

@@ -2,13 +2,16 @@
 
 from torch.fx import wrap
 
+from torchnn.ops.absolute_error import absolute_error
 from torchnn.ops.accuracy import accuracy
 from torchnn.ops.categorical_cross_entropy import categorical_cross_entropy
 from torchnn.ops.dense import dense
 from torchnn.ops.dense_cross_entropy import dense_cross_entropy
 from torchnn.ops.gelu import gelu
+from torchnn.ops.huber_error import huber_error
 from torchnn.ops.relu import relu
 from torchnn.ops.sigmoid import sigmoid
+from torchnn.ops.sigmoid_cross_entropy import sigmoid_cross_entropy
 from torchnn.ops.silu import silu
 from torchnn.ops.softmax import softmax
 from torchnn.ops.softmax_cross_entropy import softmax_cross_entropy
@@ -17,13 +20,16 @@ from torchnn.ops.step import step
 from torchnn.ops.tanh import tanh
 
 __all__ = [
+    "absolute_error",
     "accuracy",
     "categorical_cross_entropy",
     "dense",
     "dense_cross_entropy",
     "gelu",
+    "huber_error",
     "relu",
     "sigmoid",
+    "sigmoid_cross_entropy",
     "silu",
     "softmax",
     "softmax_cross_entropy",

@@ -24,6 +24,7 @@ from torchnn.core.options import (
 )
 from torchnn.ops.dense_cross_entropy import Outcome, checked_head, through_logits
 from torchnn.ops.gelu import check_approximate
+from torchnn.ops.huber_error import check_delta
 from torchnn.ops.softmax_cross_entropy import checked_loss
 
 # Each is one node of a symbolic trace, as the functions of `torchnn.functional` are.
@@ -132,6 +133,48 @@ class SquaredError(nn.MSELoss):
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.squared_error(input, target, reduction=self.reduction)
+
+
+class AbsoluteError(nn.L1Loss):
+    """`abs(input - target)`, reduced. The twin of `nn.L1Loss`."""
+
+    def __init__(self, *, reduction: str = "mean") -> None:
+        check_reduction(reduction)
+        super().__init__(reduction=reduction)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return F.absolute_error(input, target, reduction=self.reduction)
+
+
+class HuberError(nn.HuberLoss):
+    """Half the squared error up to `delta`, and linear beyond. The twin of `nn.HuberLoss`."""
+
+    def __init__(self, *, reduction: str = "mean", delta: float = 1.0) -> None:
+        check_reduction(reduction)
+        super().__init__(reduction, check_delta(delta))
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return F.huber_error(input, target, reduction=self.reduction, delta=self.delta)
+
+
+class SigmoidCrossEntropy(nn.BCEWithLogitsLoss):
+    """Sigmoid and binary cross-entropy in one, on logits. The twin of `nn.BCEWithLogitsLoss`."""
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        *,
+        reduction: str = "mean",
+        pos_weight: Tensor | None = None,
+    ) -> None:
+        check_reduction(reduction)
+        super().__init__(weight, reduction=reduction, pos_weight=pos_weight)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        weight, pos_weight = buffer(self, "weight"), buffer(self, "pos_weight")
+        return F.sigmoid_cross_entropy(
+            input, target, weight, reduction=self.reduction, pos_weight=pos_weight
+        )
 
 
 class CategoricalCrossEntropy(nn.Module):

@@ -14,7 +14,8 @@ constexpr bool is_class(Index label, Index classes) {
 }
 
 constexpr char kBinaryHint[] =
-    ". One column of logits calls for a binary loss, such as torch.nn.BCEWithLogitsLoss.";
+    ". One column of logits calls for a binary loss: torchnn.SigmoidCrossEntropy or "
+    "torch.nn.BCEWithLogitsLoss.";
 
 // Counts the ignored labels, and throws for the first that is neither a class nor ignored.
 // Python sees an IndexError.

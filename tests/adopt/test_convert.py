@@ -24,6 +24,13 @@ KINDS = [
     pytest.param(lambda: nn.Softmax(1), (), id="Softmax"),
     pytest.param(mlp, (), id="Sequential"),
     pytest.param(nn.MSELoss, (torch.ones(6, 4),), id="MSELoss"),
+    pytest.param(nn.L1Loss, (torch.ones(6, 4),), id="L1Loss"),
+    pytest.param(nn.HuberLoss, (torch.ones(6, 4),), id="HuberLoss"),
+    pytest.param(
+        lambda: nn.BCEWithLogitsLoss(pos_weight=torch.rand(4)),
+        (torch.ones(6, 4),),
+        id="BCEWithLogitsLoss",
+    ),
     pytest.param(lambda: nn.CrossEntropyLoss(torch.rand(4)), (LABELS,), id="CrossEntropyLoss"),
     pytest.param(
         lambda: nn.LinearCrossEntropyLoss(4, 3, bias=True, label_smoothing=0.1),

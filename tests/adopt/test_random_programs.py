@@ -109,7 +109,8 @@ MISTAKES = {
     "target of a higher rank": lambda x, target: (x, target[..., None]),
     "list target": lambda x, target: (x, target.tolist()),
 }
-LOSSES = ["none", "squared", "labels", "probabilities"]
+DISTANCES = {"squared": nn.MSELoss, "absolute": nn.L1Loss, "huber": nn.HuberLoss}
+LOSSES = ["none", *DISTANCES, "binary", "labels", "probabilities"]
 LOSSES += ["linear"] * hasattr(nn, "LinearCrossEntropyLoss")
 STEPS = [["backward"], ["double backward"], ["backward", "optimizer step", "forward"], ["evaluate"]]
 # PyTorch allows this only if backward needs none of the parameters.
@@ -162,8 +163,12 @@ def loss_and_target(p):
     shape, options = (*p.batch, p.width), {"reduction": p.reduction}
     if p.loss == "none":
         return nn.Identity(), torch.zeros(())
-    if p.loss == "squared":
-        return nn.MSELoss(**options), torch.randn(shape[p.has_options :]).to(p.dtype)
+    if p.loss in DISTANCES:
+        return DISTANCES[p.loss](**options), torch.randn(shape[p.has_options :]).to(p.dtype)
+    if p.loss == "binary":
+        if p.has_options:
+            options |= {"weight": torch.rand(shape), "pos_weight": 3 * torch.rand(p.width)}
+        return nn.BCEWithLogitsLoss(**options), torch.rand(shape).to(p.dtype)
     dim = len(p.batch) if p.loss == "linear" else min(1, len(p.batch))
     if p.has_options:
         options |= {"label_smoothing": 0.1, "weight": torch.rand(shape[dim]) + 0.1}

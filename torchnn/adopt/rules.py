@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from torchnn import functional as F
+from torchnn import modules
 from torchnn.core import checks, product
 from torchnn.core.extension import _C
 from torchnn.core.internals import buffer, has_function_mode, weight_and_bias
@@ -31,6 +32,9 @@ FEWEST_FOR_ACTIVATION = 1 << 19
 FEWEST_FOR_RELU = 1 << 23  # it has no arithmetic to win with, only page faults
 FEWEST_FOR_SOFTMAX = 1 << 18
 FEWEST_FOR_SQUARED_ERROR = 1 << 17
+FEWEST_FOR_ABSOLUTE_ERROR = 1 << 17
+FEWEST_FOR_HUBER_ERROR = 1 << 17
+FEWEST_FOR_SIGMOID_LOSS = 1 << 14
 FEWEST_MULTIPLY_ADDS = 1 << 20  # for a Linear by itself
 # Under torch.compile, autocast or a default device each of our calls costs far more, and then only
 # calls of this size gain.
@@ -99,13 +103,27 @@ def softmax(module: nn.Softmax, input: Tensor) -> Tensor:
     return F.softmax(input, -1) if is_last else NotImplemented
 
 
-def squared_error(module: nn.MSELoss, input: Tensor, target: Tensor) -> Tensor:
+def elementwise_loss(
+    ours: type[nn.Module], module: nn.Module, input: Tensor, target: Tensor
+) -> Tensor:
     if not (_pays(input) and _is_ours(target)):
         return NotImplemented
     first, second = ((t.dtype, t.shape, t.stride()) for t in (input, target))
-    if first != second or module.reduction not in ("mean", "sum", "none"):
+    if first != second:
         return NotImplemented
-    return F.squared_error(input, target, reduction=module.reduction)
+    try:
+        return ours.forward(module, input, target)
+    except (TypeError, ValueError):  # an option or a weight, which the twin may take
+        if not is_dynamo_compiling():
+            check_storage(input, target)
+        return NotImplemented
+
+
+def sigmoid_cross_entropy(module: nn.BCEWithLogitsLoss, input: Tensor, target: Tensor) -> Tensor:
+    for weight in buffer(module, "weight"), buffer(module, "pos_weight"):
+        if weight is not None and not (_is_ours(weight) and weight.dtype is input.dtype):
+            return NotImplemented
+    return elementwise_loss(modules.SigmoidCrossEntropy, module, input, target)
 
 
 def _twin_takes(input: Tensor, target: Tensor, weight: Tensor | None) -> bool:
@@ -161,7 +179,10 @@ RULES: dict[type, Rule] = {
     nn.Linear: Rule(linear, 0, f"in a Sequential, or from {FEWEST_MULTIPLY_ADDS:,} multiply-adds"),
     nn.Sequential: Rule(sequential, 0, "fuses each Linear with the activation after it"),
     nn.Softmax: Rule(softmax, FEWEST_FOR_SOFTMAX, "along the last dimension,"),
-    nn.MSELoss: Rule(squared_error, FEWEST_FOR_SQUARED_ERROR),
+    nn.MSELoss: Rule(partial(elementwise_loss, modules.SquaredError), FEWEST_FOR_SQUARED_ERROR),
+    nn.L1Loss: Rule(partial(elementwise_loss, modules.AbsoluteError), FEWEST_FOR_ABSOLUTE_ERROR),
+    nn.HuberLoss: Rule(partial(elementwise_loss, modules.HuberError), FEWEST_FOR_HUBER_ERROR),
+    nn.BCEWithLogitsLoss: Rule(sigmoid_cross_entropy, FEWEST_FOR_SIGMOID_LOSS),
     nn.CrossEntropyLoss: Rule(cross_entropy, 0, "at any size"),
 }
 for _layer in ACTIVATION_LAYERS:

@@ -16,7 +16,10 @@ from torchnn.core.internals import TRACING_TENSORS, assume, is_transformed, is_w
 from torchnn.core.kernel import kernel
 from torchnn.core.options import LossOptions
 
-_USE_A_BINARY_LOSS = "One column of logits calls for a binary loss: torch.nn.BCEWithLogitsLoss."
+_USE_A_BINARY_LOSS = (
+    "One column of logits calls for a binary loss: torchnn.SigmoidCrossEntropy or "
+    "torch.nn.BCEWithLogitsLoss."
+)
 
 # ---- Checks.
 

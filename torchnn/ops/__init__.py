@@ -6,13 +6,16 @@ that checks a user's arguments. A Function takes its arguments as that function 
 
 from torchnn.core.function import Function
 from torchnn.core.options import LossOptions
+from torchnn.ops.absolute_error import AbsoluteErrorFunction
 from torchnn.ops.categorical_cross_entropy import CategoricalCrossEntropyFunction
 from torchnn.ops.dense import DenseFunction
 from torchnn.ops.dense_cross_entropy import DenseCrossEntropyFunction
 from torchnn.ops.gelu import GELUFunction, GELUTanhFunction
+from torchnn.ops.huber_error import HuberErrorFunction
 from torchnn.ops.relu import ReLUFunction
 from torchnn.ops.sequential import SequentialFunction
 from torchnn.ops.sigmoid import SigmoidFunction
+from torchnn.ops.sigmoid_cross_entropy import SigmoidCrossEntropyFunction
 from torchnn.ops.silu import SiLUFunction
 from torchnn.ops.softmax import SoftmaxFunction
 from torchnn.ops.softmax_cross_entropy import SoftmaxCrossEntropyFunction
@@ -21,16 +24,19 @@ from torchnn.ops.step import StepFunction
 from torchnn.ops.tanh import TanhFunction
 
 __all__ = [
+    "AbsoluteErrorFunction",
     "CategoricalCrossEntropyFunction",
     "DenseCrossEntropyFunction",
     "DenseFunction",
     "Function",
     "GELUFunction",
     "GELUTanhFunction",
+    "HuberErrorFunction",
     "LossOptions",
     "ReLUFunction",
     "SequentialFunction",
     "SiLUFunction",
+    "SigmoidCrossEntropyFunction",
     "SigmoidFunction",
     "SoftmaxCrossEntropyFunction",
     "SoftmaxFunction",
