@@ -23,7 +23,7 @@ ELEMENTWISE_LOSSES = {
     "huber_error": torchnn.HuberError,
     "sigmoid_cross_entropy": torchnn.SigmoidCrossEntropy,
 }
-ELEMENTWISE = ["relu", "sigmoid", "gelu", "gelu_tanh", *ELEMENTWISE_LOSSES]
+ELEMENTWISE = ["relu", "leaky_relu", "sigmoid", "gelu", "gelu_tanh", *ELEMENTWISE_LOSSES]
 
 
 def _name(shape: Sequence[int], dtype: torch.dtype, *notes: str) -> str:
@@ -161,6 +161,7 @@ def unary(
             return _peers(torchnn.Step(), F.step, lambda x: (x > 0).to(dtype), (x,), [])
         ours, function, twin = {
             "relu": (torchnn.ReLU(), F.relu, nn.ReLU()),
+            "leaky_relu": (torchnn.LeakyReLU(), F.leaky_relu, nn.LeakyReLU()),
             "sigmoid": (torchnn.Sigmoid(), F.sigmoid, nn.Sigmoid()),
             "gelu": (torchnn.GELU(), F.gelu, nn.GELU()),
             "gelu_tanh": (

@@ -47,6 +47,8 @@ def as_ours(twin):
             return dense
         case nn.ReLU():
             return torchnn.ReLU(twin.inplace)
+        case nn.LeakyReLU():
+            return torchnn.LeakyReLU(twin.negative_slope, twin.inplace)
         case nn.Sigmoid() | nn.Tanh() | nn.SiLU():
             return getattr(torchnn, type(twin).__name__)()
         case nn.GELU():
@@ -107,6 +109,7 @@ OPS = {
     "dense 3-d, no bias": lambda: twins(nn.Linear(5, 3, False), lambda n: [torch.randn(n, 2, 5)]),
     "relu": lambda: twins(nn.ReLU(), rows),
     "relu in place": lambda: twins(nn.Sequential(nn.ConstantPad1d(1, 0.5), nn.ReLU(True)), rows),
+    "leaky relu": lambda: twins(nn.LeakyReLU(0.2), rows),
     "sigmoid": lambda: twins(nn.Sigmoid(), rows),
     "tanh": lambda: twins(nn.Tanh(), rows),
     "silu": lambda: twins(nn.SiLU(), rows),
@@ -144,6 +147,9 @@ OPS = {
     ),
     "sequential, gates on inputs": lambda: twins(
         nn.Sequential(nn.Linear(5, 4), nn.SiLU(), nn.Linear(4, 3), nn.SiLU()), rows
+    ),
+    "sequential, options": lambda: twins(
+        nn.Sequential(nn.Linear(5, 4), nn.LeakyReLU(0.3), nn.Linear(4, 3), nn.GELU("tanh")), rows
     ),
     "head": lambda: head(labelled),
     "head, soft": lambda: head(partial(soft, classes=4), reduction="none", **EXTRAS),

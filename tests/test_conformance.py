@@ -306,7 +306,7 @@ def test_a_subclass_that_wraps_tensors(op):
 # The twins of the others refuse sparse input themselves.
 @all_but(
     *("dense 3-d, no bias", "relu in place", "sigmoid", "tanh", "silu", "gelu", "gelu, tanh"),
-    "sequential, gates on inputs",
+    *("leaky relu", "sequential, gates on inputs", "sequential, options"),
 )
 def test_sparse_input(op):
     x, *rest = (arg.detach() for arg in op.args)

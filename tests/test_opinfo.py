@@ -43,11 +43,11 @@ def test_linear(device, dtype, times):
 
 @dtypes
 @widths
-@pytest.mark.parametrize("name", ["relu", "tanh", "silu", "gelu"])
+@pytest.mark.parametrize("name", ["relu", "leaky_relu", "tanh", "silu", "gelu"])
 def test_activations(device, dtype, times, name):
     for sample in samples(name, device, dtype):
         ours, twin = (partial(getattr(each, name), **sample.kwargs) for each in (F, T))
-        check(ours, twin, tiled(sample.input, 0, times), *sample.args, cancels=name != "relu")
+        check(ours, twin, tiled(sample.input, 0, times), *sample.args, cancels="relu" not in name)
 
 
 @dtypes

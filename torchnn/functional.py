@@ -9,6 +9,7 @@ from torchnn.ops.dense import dense
 from torchnn.ops.dense_cross_entropy import dense_cross_entropy
 from torchnn.ops.gelu import gelu
 from torchnn.ops.huber_error import huber_error
+from torchnn.ops.leaky_relu import leaky_relu
 from torchnn.ops.relu import relu
 from torchnn.ops.sigmoid import sigmoid
 from torchnn.ops.sigmoid_cross_entropy import sigmoid_cross_entropy
@@ -27,6 +28,7 @@ __all__ = [
     "dense_cross_entropy",
     "gelu",
     "huber_error",
+    "leaky_relu",
     "relu",
     "sigmoid",
     "sigmoid_cross_entropy",

@@ -15,6 +15,7 @@ from torchnn import functional as F
 from torchnn.core.checks import is_distributed
 from torchnn.core.internals import buffer, column_parallel_hook, is_customized, weight_and_bias
 from torchnn.core.options import (
+    LARGEST,
     LossOptions,
     as_integer,
     check_eps,
@@ -60,6 +61,19 @@ class ReLU(nn.ReLU):
 
     def forward(self, input: Tensor) -> Tensor:
         return F.relu(input, self.inplace)
+
+
+class LeakyReLU(nn.LeakyReLU):
+    """`input`, times `negative_slope` where it is not positive. The twin of `nn.LeakyReLU`."""
+
+    @staticmethod
+    def fuses_as(layer: nn.LeakyReLU) -> str:
+        slope = layer.negative_slope
+        is_usual = isinstance(slope, (float, int)) and -LARGEST <= slope <= LARGEST
+        return f"leaky_relu:{float(slope)}" if is_usual else ""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.leaky_relu(input, self.negative_slope, self.inplace)
 
 
 class Sigmoid(nn.Sigmoid):

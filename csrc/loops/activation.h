@@ -8,8 +8,14 @@
 //
 // TORCHNN_EXPORT_ACTIVATION(name, Name) makes the kernels `name` and `name_backward` of it, and
 // lets matrix products apply it in their epilogue.
+//
+// Functions that are not static may read `parameter`. It is the kernels' last argument, and for
+// products it follows the name, as in "leaky_relu:0.01".
 #pragma once
 
+#include <locale>
+#include <map>
+#include <sstream>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -24,6 +30,7 @@ enum class BackwardReads { input, output };
 struct ActivationDefaults {
   // Whether it is `rectify`, which products apply while their sums are still in registers.
   static constexpr bool kIsRectifier = false;
+  Real parameter;
 };
 
 // An activation that is chosen at run time. Null stands for none.
@@ -31,45 +38,69 @@ struct Activation {
   std::string_view name;
   BackwardReads reads;
   bool is_rectifier;
-  // In place: the activation, or with a gate its backward.
-  void (*apply_to_tile)(Tile values, Tile gate, Index rows, Index cols);
-  void (*backward)(const View& result, const View& grad, const View& gate);
+  void (*tile_kernel)(Tile values, Tile gate, Index rows, Index cols, double parameter);
+  void (*backward_kernel)(const View& result, const View& grad, const View& gate, double parameter);
   const Activation* next;  // in the list of all activations
+  double parameter = 0;
+
+  // In place: the activation, or with a gate its backward.
+  void apply_to_tile(Tile values, Tile gate, Index rows, Index cols) const {
+    tile_kernel(values, gate, rows, cols, parameter);
+  }
+  void backward(const View& result, const View& grad, const View& gate) const {
+    backward_kernel(result, grad, gate, parameter);
+  }
 };
 
 template <class Formula>
 struct ActivationKernels {
-  static void apply_to_tile(const Tile values, const Tile gate, Index rows, Index cols) {
+  static void apply_to_tile(const Tile values, const Tile gate, Index rows, Index cols,
+                            double parameter) {
+    const Formula f{{Real(parameter)}};
     for (Index r = 0; r < rows; ++r) {
       for (Index c = 0; c < cols; c += kLanes) {
         const Vec v = load(values.at(r, c));
-        store(values.at(r, c),
-              gate.data ? Formula::backward(v, load(gate.at(r, c))) : Formula::forward(v));
+        store(values.at(r, c), gate.data ? f.backward(v, load(gate.at(r, c))) : f.forward(v));
       }
     }
   }
 
-  static void backward_into(const View& result, const View& grad, const View& gate) {
-    map([&](Vec g, Vec v) { return Formula::backward(g, v); }, outputs(result), grad, gate);
+  static void backward_into(const View& result, const View& grad, const View& gate,
+                            double parameter) {
+    const Formula f{{Real(parameter)}};
+    map([f](Vec g, Vec v) { return f.backward(g, v); }, outputs(result), grad, gate);
   }
 
-  static Tensor forward(Tensor x) {
-    return mapped([&](Vec v) { return Formula::forward(v); }, x);
+  static Tensor forward(Tensor x, std::optional<double> parameter) {
+    const Formula f{{Real(parameter.value_or(0))}};
+    return mapped([f](Vec v) { return f.forward(v); }, x);
   }
 
-  static Tensor backward(Tensor grad, Tensor gate) {
+  static Tensor backward(Tensor grad, Tensor gate, std::optional<double> parameter) {
     Tensor result = gate.empty_like();
-    backward_into(result, grad, gate);
+    backward_into(result, grad, gate, parameter.value_or(0));
     return result;
   }
 };
 
 inline const Activation* first_activation = nullptr;
 
+// A copy of `plain` with the parameter that its full name gives. It lives as long as the thread.
+inline const Activation* with_parameter(Activation plain, std::string_view name) {
+  static thread_local std::map<std::string, Activation, std::less<>> known;
+  if (const auto found = known.find(name); found != known.end()) return &found->second;
+  std::istringstream text(std::string(name.substr(plain.name.size() + 1)));
+  text.imbue(std::locale::classic());  // the program's own may want a decimal comma
+  require(text >> plain.parameter && text.eof(), "an activation's parameter must be a number");
+  return &known.emplace(name, plain).first->second;
+}
+
 inline const Activation* activation_named(std::string_view name) {
   if (name == "none") return nullptr;
+  const std::string_view stem = name.substr(0, name.find(':'));
   for (const Activation* activation = first_activation; activation; activation = activation->next) {
-    if (activation->name == name) return activation;
+    if (activation->name == stem)
+      return stem == name ? activation : with_parameter(*activation, name);
   }
   throw std::invalid_argument("unknown activation '" + std::string(name) + "'");
 }

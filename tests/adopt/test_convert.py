@@ -19,6 +19,7 @@ LABELS = torch.tensor([0, 2, 1, -100, 2, 0])
 KINDS = [
     pytest.param(lambda: nn.Linear(4, 3), (), id="Linear"),
     pytest.param(nn.ReLU, (), id="ReLU"),
+    pytest.param(lambda: nn.LeakyReLU(0.2), (), id="LeakyReLU"),
     pytest.param(nn.Sigmoid, (), id="Sigmoid"),
     pytest.param(lambda: nn.GELU("tanh"), (), id="GELU"),
     pytest.param(lambda: nn.Softmax(1), (), id="Softmax"),

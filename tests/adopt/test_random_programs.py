@@ -57,6 +57,8 @@ LAYERS = {
     "silu in place": lambda n: nn.SiLU(True),
     "gelu": lambda n: nn.GELU(),
     "gelu, tanh": lambda n: nn.GELU("tanh"),
+    "leaky relu": lambda n: nn.LeakyReLU(0.2),
+    "leaky relu in place": lambda n: nn.LeakyReLU(0.2, True),
     "scale in place": lambda n: Call("mul_", 2),
     "view": lambda n: Call("narrow", -1, 0, n),
     "transposed": lambda n: nn.Sequential(

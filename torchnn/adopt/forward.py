@@ -19,7 +19,7 @@ from torchnn.core import internals
 # Some profilers and quantizers replace these functions. They must go on seeing every call.
 _FUNCTIONAL = vars(nn.functional)
 _get_functions = itemgetter(
-    *("linear", "relu", "silu", "gelu", "softmax"),
+    *("linear", "relu", "leaky_relu", "silu", "gelu", "softmax"),
     *("mse_loss", "l1_loss", "huber_loss", "cross_entropy", "binary_cross_entropy_with_logits"),
 )
 _ORIGINAL_FUNCTIONS = _get_functions(_FUNCTIONAL), torch.sigmoid, torch.tanh

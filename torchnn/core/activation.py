@@ -12,17 +12,53 @@ from torchnn.core.function import Function
 from torchnn.core.kernel import Kernel
 from torchnn.core.run import run
 
+
+class BoundKernel:
+    """A kernel whose last argument is fixed."""
+
+    def __init__(self, kernel: Kernel[..., Tensor], last: float) -> None:
+        self.kernel, self.last = kernel, last
+
+    def __call__(self, *tensors: Tensor) -> Tensor:
+        return self.kernel(*tensors, self.last)
+
+    def direct(self, *tensors: Tensor) -> Tensor:
+        return self.kernel.direct(*tensors, self.last)
+
+    def formula(self, *tensors: Tensor) -> Tensor:
+        return self.kernel.formula(*tensors, self.last)
+
+
+class BoundActivation:
+    """An activation with its parameter, from a name such as "leaky_relu:0.01"."""
+
+    def __init__(self, plain: type["Activation"], parameter: float) -> None:
+        self.forward_kernel = BoundKernel(plain.forward_kernel, parameter)
+        self.backward_kernel = BoundKernel(plain.backward_kernel, parameter)
+        self.backward_needs_input = plain.backward_needs_input
+
+
+class _Activations(dict[str, "type[Activation] | BoundActivation"]):
+    def __missing__(self, name: str) -> BoundActivation:
+        stem, _, parameter = name.partition(":")
+        plain = self.get(stem)
+        if not isinstance(plain, type):
+            raise KeyError(name)
+        self[name] = bound = BoundActivation(plain, float(parameter))
+        return bound
+
+
 # By the names under which Sequential and the C++ products know them.
-ACTIVATIONS: dict[str, type["Activation"]] = {}
+ACTIVATIONS = _Activations()
 
 
 class Activation(Function):
     """y = f(x) for each element, so dx = g f'(x). A subclass sets these four, and gets the rest."""
 
     name: ClassVar[str]
-    forward_kernel: ClassVar[Kernel[[Tensor], Tensor]]
+    forward_kernel: ClassVar[Kernel[..., Tensor]]
     # Takes g, and x if `backward_needs_input` or else y. Needing only y lets x be freed.
-    backward_kernel: ClassVar[Kernel[[Tensor, Tensor], Tensor]]
+    backward_kernel: ClassVar[Kernel[..., Tensor]]
     backward_needs_input: ClassVar[bool]
 
     def __init_subclass__(cls) -> None:

@@ -12,6 +12,7 @@ from torchnn.ops.dense import DenseFunction
 from torchnn.ops.dense_cross_entropy import DenseCrossEntropyFunction
 from torchnn.ops.gelu import GELUFunction, GELUTanhFunction
 from torchnn.ops.huber_error import HuberErrorFunction
+from torchnn.ops.leaky_relu import LeakyReLUFunction
 from torchnn.ops.relu import ReLUFunction
 from torchnn.ops.sequential import SequentialFunction
 from torchnn.ops.sigmoid import SigmoidFunction
@@ -32,6 +33,7 @@ __all__ = [
     "GELUFunction",
     "GELUTanhFunction",
     "HuberErrorFunction",
+    "LeakyReLUFunction",
     "LossOptions",
     "ReLUFunction",
     "SequentialFunction",
