@@ -42,3 +42,26 @@ def test_binary_labels_are_ignored_and_checked_like_others():
     assert accuracy(scores, torch.tensor([0, -100, 0])) == 0.5
     with pytest.raises(IndexError, match="target 2 at index 1 is out of range"):
         accuracy(scores, torch.tensor([0, 2, 0]))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bool, torch.float32], ids=str)
+@pytest.mark.parametrize("shape", [(), (0, 3), (40,), (40, 1), (40, 6), (4, 3, 5)], ids=str)
+def test_multi_label(plain_device, shape, dtype):
+    scores, labels = torch.randn(2, *shape, device=plain_device)
+    expected = ((scores > 0) == (labels > 0)).float().mean()
+    got = accuracy(scores, (labels > 0).to(dtype), multi_label=True)
+    torch.testing.assert_close(got, expected, equal_nan=True)
+
+
+def test_only_the_keyword_tells_multi_label_from_one_hot():
+    scores, target = torch.tensor([[2.0, 1], [-2, -1]]), torch.eye(2)
+    assert (accuracy(scores, target), accuracy(scores, target, multi_label=True)) == (1, 0.5)
+
+
+def test_multi_label_targets_are_ignored_and_checked():
+    scores = torch.tensor([[2.0, 1], [-2, -1]])
+    assert accuracy(scores, torch.tensor([[1, -100], [-100, 1]]), multi_label=True) == 0.5
+    with pytest.raises(IndexError, match="target 2 at index 3 is out of range"):
+        accuracy(scores, torch.tensor([[1, 0], [0, 2]]), multi_label=True)
+    with pytest.raises(ValueError, match=r"target must have input's shape \(2, 2\), got \(4,\)"):
+        accuracy(scores, torch.ones(4), multi_label=True)

@@ -88,6 +88,13 @@ def beside(name: str, tensor: Tensor, input: Tensor) -> None:
         raise ValueError(f"{name} is on {tensor.device}, but input is on {input.device}")
 
 
+def same_shape(input: Tensor, target: Tensor) -> None:
+    if input.shape != target.shape:
+        raise ValueError(
+            f"target must have input's shape {tuple(input.shape)}, got {tuple(target.shape)}"
+        )
+
+
 def layers(input: Tensor, *parameters: Any, prefix: str = "") -> Sequence[Any]:
     """An input and each Dense layer's weight and bias, in the dtype that autocast wants."""
     floating("input", input)

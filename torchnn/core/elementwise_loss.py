@@ -91,10 +91,7 @@ def checked_pair(input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """A user's input and target, in the dtype that they promote to, or that autocast wants."""
     checks.real("input", input)
     checks.beside("target", target, input)
-    if input.shape != target.shape:
-        raise ValueError(
-            f"target must have input's shape {tuple(input.shape)}, got {tuple(target.shape)}"
-        )
+    checks.same_shape(input, target)
     dtype = torch.promote_types(input.dtype, target.dtype)
     input, target = input.to(dtype), target.to(dtype)
     checks.floating("input", input)

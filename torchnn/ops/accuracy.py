@@ -7,16 +7,25 @@ from torchnn.core import checks, targets
 from torchnn.core.options import as_integer
 
 
-def accuracy(input: Tensor, target: Tensor, *, ignore_index: int = -100) -> Tensor:
+def accuracy(
+    input: Tensor, target: Tensor, *, ignore_index: int = -100, multi_label: bool = False
+) -> Tensor:
     """The share of kept positions whose highest score is at the label; NaN if none is kept.
 
     `input` holds logits or probabilities and `target` labels or one-hot rows, shaped as for
     `softmax_cross_entropy`. One column holds binary logits, and its target 0 or 1. The result is a
     float32 scalar.
+
+    With `multi_label`, every score is a binary logit and a position of its own, as for
+    `sigmoid_cross_entropy`. Shapes cannot tell that: a batch may have one label in each row.
     """
     ignore_index = as_integer("ignore_index", ignore_index)
     checks.floating("input", input)
     scores = input.detach()
+    if multi_label:
+        checks.beside("target", target, input)
+        checks.same_shape(input, target)
+        scores, target = scores.reshape(-1, 1), target.reshape(-1, 1)
     class_dim = min(1, scores.dim() - 1)
     if scores.dim() and scores.shape[class_dim] == 1:
         checks.beside("target", target, input)
