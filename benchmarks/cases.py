@@ -17,6 +17,14 @@ import torchnn.functional as F
 
 Peers = dict[str, Callable[[], Step]]
 
+ELEMENTWISE_LOSSES = {
+    "squared_error": torchnn.SquaredError,
+    "absolute_error": torchnn.AbsoluteError,
+    "huber_error": torchnn.HuberError,
+    "sigmoid_cross_entropy": torchnn.SigmoidCrossEntropy,
+}
+ELEMENTWISE = ["relu", "leaky_relu", "sigmoid", "gelu", "gelu_tanh", *ELEMENTWISE_LOSSES]
+
 
 def _name(shape: Sequence[int], dtype: torch.dtype, *notes: str) -> str:
     kind = "" if dtype is float32 else str(dtype).removeprefix("torch.")
@@ -146,14 +154,21 @@ def unary(
 ) -> Case:
     def peers() -> Peers:
         x = _random(shape, dtype, device, layout)
-        if op == "squared_error":
-            args = (x, _random(shape, dtype, device))
-            return _peers(torchnn.SquaredError(), F.squared_error, nn.MSELoss(), args, [x])
+        if loss := ELEMENTWISE_LOSSES.get(op):
+            args = (x, _random(shape, dtype, device).sigmoid())
+            return _peers(loss(), getattr(F, op), loss.__mro__[1](), args, [x])
         if op == "step":  # its gradient is zero, and the comparison has none
             return _peers(torchnn.Step(), F.step, lambda x: (x > 0).to(dtype), (x,), [])
         ours, function, twin = {
             "relu": (torchnn.ReLU(), F.relu, nn.ReLU()),
+            "leaky_relu": (torchnn.LeakyReLU(), F.leaky_relu, nn.LeakyReLU()),
             "sigmoid": (torchnn.Sigmoid(), F.sigmoid, nn.Sigmoid()),
+            "gelu": (torchnn.GELU(), F.gelu, nn.GELU()),
+            "gelu_tanh": (
+                torchnn.GELU("tanh"),
+                partial(F.gelu, approximate="tanh"),
+                nn.GELU("tanh"),
+            ),
             "softmax": (torchnn.Softmax(dim), partial(F.softmax, dim=dim), nn.Softmax(dim)),
         }[op]
         return _peers(ours, function, twin, (x,), [x])
@@ -351,9 +366,7 @@ def suites(device: str) -> dict[str, list[Case]]:
             partial(unary, "softmax"),
             [(shape, float32, 1) for shape in [(512, 32_000), *LOSS_SHAPES[2:6], (317, 317)]],
         ),
-        "elementwise": each(
-            unary, [(op, size) for op in ("relu", "sigmoid", "squared_error") for size in sizes]
-        ),
+        "elementwise": each(unary, [(op, size) for op in ELEMENTWISE for size in sizes]),
         "dense": each(dense, [(shape,) for shape in products])
         + each(
             dense, [(s, dtype) for dtype in (float64, bfloat16, float16) for s in products[::2]]

@@ -47,12 +47,23 @@ def as_ours(twin):
             return dense
         case nn.ReLU():
             return torchnn.ReLU(twin.inplace)
+        case nn.LeakyReLU():
+            return torchnn.LeakyReLU(twin.negative_slope, twin.inplace)
         case nn.Sigmoid() | nn.Tanh() | nn.SiLU():
             return getattr(torchnn, type(twin).__name__)()
+        case nn.GELU():
+            return torchnn.GELU(twin.approximate)
         case nn.Softmax():
             return torchnn.Softmax(twin.dim)
         case nn.MSELoss():
             return torchnn.SquaredError(reduction=twin.reduction)
+        case nn.L1Loss():
+            return torchnn.AbsoluteError(reduction=twin.reduction)
+        case nn.HuberLoss():
+            return torchnn.HuberError(reduction=twin.reduction, delta=twin.delta)
+        case nn.BCEWithLogitsLoss():
+            names = "weight", "reduction", "pos_weight"
+            return torchnn.SigmoidCrossEntropy(**{name: getattr(twin, name) for name in names})
         case nn.CrossEntropyLoss():
             names = "weight", "ignore_index", "reduction", "label_smoothing"
             return torchnn.SoftmaxCrossEntropy(**{name: getattr(twin, name) for name in names})
@@ -98,12 +109,21 @@ OPS = {
     "dense 3-d, no bias": lambda: twins(nn.Linear(5, 3, False), lambda n: [torch.randn(n, 2, 5)]),
     "relu": lambda: twins(nn.ReLU(), rows),
     "relu in place": lambda: twins(nn.Sequential(nn.ConstantPad1d(1, 0.5), nn.ReLU(True)), rows),
+    "leaky relu": lambda: twins(nn.LeakyReLU(0.2), rows),
     "sigmoid": lambda: twins(nn.Sigmoid(), rows),
     "tanh": lambda: twins(nn.Tanh(), rows),
     "silu": lambda: twins(nn.SiLU(), rows),
+    "gelu": lambda: twins(nn.GELU(), rows),
+    "gelu, tanh": lambda: twins(nn.GELU("tanh"), rows),
     "softmax": lambda: twins(nn.Softmax(-1), rows),
     "step": lambda: (torchnn.Step(), Formula(judge.step), rows),
     "squared error": lambda: twins(nn.MSELoss(), pair),
+    "absolute error": lambda: twins(nn.L1Loss(), pair),
+    "huber error": lambda: twins(nn.HuberLoss(delta=0.7), pair),
+    "binary loss": lambda: twins(nn.BCEWithLogitsLoss(), soft),
+    "binary loss, weighted": lambda: twins(
+        nn.BCEWithLogitsLoss(torch.rand(1, 5), reduction="none", pos_weight=3 * torch.rand(5)), soft
+    ),
     "categorical": lambda: (
         torchnn.CategoricalCrossEntropy(),
         Formula(judge.categorical_cross_entropy),
@@ -127,6 +147,9 @@ OPS = {
     ),
     "sequential, gates on inputs": lambda: twins(
         nn.Sequential(nn.Linear(5, 4), nn.SiLU(), nn.Linear(4, 3), nn.SiLU()), rows
+    ),
+    "sequential, options": lambda: twins(
+        nn.Sequential(nn.Linear(5, 4), nn.LeakyReLU(0.3), nn.Linear(4, 3), nn.GELU("tanh")), rows
     ),
     "head": lambda: head(labelled),
     "head, soft": lambda: head(partial(soft, classes=4), reduction="none", **EXTRAS),

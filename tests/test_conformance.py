@@ -305,7 +305,8 @@ def test_a_subclass_that_wraps_tensors(op):
 
 # The twins of the others refuse sparse input themselves.
 @all_but(
-    "dense 3-d, no bias", "relu in place", "sigmoid", "tanh", "silu", "sequential, gates on inputs"
+    *("dense 3-d, no bias", "relu in place", "sigmoid", "tanh", "silu", "gelu", "gelu, tanh"),
+    *("leaky relu", "sequential, gates on inputs", "sequential, options"),
 )
 def test_sparse_input(op):
     x, *rest = (arg.detach() for arg in op.args)
@@ -383,7 +384,9 @@ def test_expanded_weights(plain_device):
     torch.testing.assert_close(*results)
 
 
-@only("dense", "sequential", "head", "squared", "categorical", "loss")
+@only(
+    "dense", "sequential", "head", "squared", "absolute", "huber", "binary", "categorical", "loss"
+)
 def test_long_sums_are_as_accurate_as_the_twins(op):
     """The mean over equal rows is known exactly, and its rounding errors all go one way."""
     row = [tensor[:1].detach() for tensor in op.inputs]

@@ -17,7 +17,7 @@ def samples(name, device, dtype):
         warnings.simplefilter("ignore")
         from torch.testing._internal.common_methods_invocations import op_db
 
-    infos = [info for info in op_db if info.name == f"nn.functional.{name}"]
+    infos = [info for info in op_db if info.name in (name, f"nn.functional.{name}")]
     if not infos:
         pytest.skip(f"this torch has no {name}")
     return list(infos[0].sample_inputs(device, dtype, requires_grad=True))
@@ -43,9 +43,41 @@ def test_linear(device, dtype, times):
 
 @dtypes
 @widths
-def test_relu(device, dtype, times):
-    for sample in samples("relu", device, dtype):
-        check(F.relu, T.relu, tiled(sample.input, 0, times))
+@pytest.mark.parametrize("name", ["relu", "leaky_relu", "tanh", "silu", "gelu"])
+def test_activations(device, dtype, times, name):
+    for sample in samples(name, device, dtype):
+        ours, twin = (partial(getattr(each, name), **sample.kwargs) for each in (F, T))
+        check(ours, twin, tiled(sample.input, 0, times), *sample.args, cancels="relu" not in name)
+
+
+@dtypes
+@pytest.mark.parametrize("times", [1, 3001])
+@pytest.mark.parametrize(
+    ("ours", "twin"),
+    [
+        (F.absolute_error, T.l1_loss),
+        (F.huber_error, T.huber_loss),
+        (F.sigmoid_cross_entropy, T.binary_cross_entropy_with_logits),
+    ],
+)
+def test_elementwise_losses(device, dtype, times, ours, twin):
+    def call(function, options, *tensors):
+        return function(**dict(zip(names, tensors)), **options)
+
+    usable = [
+        sample
+        for sample in samples(twin.__name__, device, dtype)
+        if (sample.input.shape, dtype) == (sample.args[0].shape, sample.args[0].dtype)
+    ]
+    assert usable
+    for sample in usable:
+        options = {"input": sample.input, "target": sample.args[0], **sample.kwargs}
+        names = [name for name, value in options.items() if torch.is_tensor(value)]
+        tensors = [options.pop(name) for name in names]
+        tensors[:2] = [tiled(tensor[None], 0, times) for tensor in tensors[:2]]
+        check(
+            *[partial(call, f, options) for f in (ours, twin)], *tensors, cancels=True, copies=times
+        )
 
 
 @dtypes

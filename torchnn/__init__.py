@@ -5,12 +5,17 @@ from torchnn.adopt.convert import convert, revert
 from torchnn.adopt.explain import explain
 from torchnn.core.extension import build_info
 from torchnn.modules import (
+    GELU,
+    AbsoluteError,
     CategoricalCrossEntropy,
     Dense,
     DenseCrossEntropy,
     Dropout,
+    HuberError,
+    LeakyReLU,
     ReLU,
     Sigmoid,
+    SigmoidCrossEntropy,
     SiLU,
     Softmax,
     SoftmaxCrossEntropy,
@@ -21,14 +26,19 @@ from torchnn.modules import (
 from torchnn.sequential import Sequential
 
 __all__ = [
+    "GELU",
+    "AbsoluteError",
     "CategoricalCrossEntropy",
     "Dense",
     "DenseCrossEntropy",
     "Dropout",
+    "HuberError",
+    "LeakyReLU",
     "ReLU",
     "Sequential",
     "SiLU",
     "Sigmoid",
+    "SigmoidCrossEntropy",
     "Softmax",
     "SoftmaxCrossEntropy",
     "SquaredError",
@@ -43,7 +53,10 @@ __all__ = [
 ]
 
 _TWINS = {
+    "BCEWithLogitsLoss": "SigmoidCrossEntropy",
     "CrossEntropyLoss": "SoftmaxCrossEntropy",
+    "HuberLoss": "HuberError",
+    "L1Loss": "AbsoluteError",
     "Linear": "Dense",
     "LinearCrossEntropyLoss": "DenseCrossEntropy",
     "MSELoss": "SquaredError",

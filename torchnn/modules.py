@@ -2,6 +2,7 @@
 
 A layer with a twin in `torch.nn` subclasses it, and so has its initialisation and `state_dict`.
 An activation's `fuses_as` is the name by which `Sequential` fuses it, and its twin, into a Dense.
+Where options decide that name, it is a function of the layer, which gives "" if none fits.
 """
 
 from typing import Any
@@ -14,6 +15,7 @@ from torchnn import functional as F
 from torchnn.core.checks import is_distributed
 from torchnn.core.internals import buffer, column_parallel_hook, is_customized, weight_and_bias
 from torchnn.core.options import (
+    LARGEST,
     LossOptions,
     as_integer,
     check_eps,
@@ -23,6 +25,8 @@ from torchnn.core.options import (
     loss_options,
 )
 from torchnn.ops.dense_cross_entropy import Outcome, checked_head, through_logits
+from torchnn.ops.gelu import check_approximate
+from torchnn.ops.huber_error import check_delta
 from torchnn.ops.softmax_cross_entropy import checked_loss
 
 # Each is one node of a symbolic trace, as the functions of `torchnn.functional` are.
@@ -58,6 +62,19 @@ class ReLU(nn.ReLU):
 
     def forward(self, input: Tensor) -> Tensor:
         return F.relu(input, self.inplace)
+
+
+class LeakyReLU(nn.LeakyReLU):
+    """`input`, times `negative_slope` where it is not positive. The twin of `nn.LeakyReLU`."""
+
+    @staticmethod
+    def fuses_as(layer: nn.LeakyReLU) -> str:
+        slope = layer.negative_slope
+        is_usual = isinstance(slope, (float, int)) and -LARGEST <= slope <= LARGEST
+        return f"leaky_relu:{float(slope)}" if is_usual else ""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.leaky_relu(input, self.negative_slope, self.inplace)
 
 
 class Sigmoid(nn.Sigmoid):
@@ -97,6 +114,22 @@ class Dropout(nn.Dropout):
         return F.dropout(input, self.p, self.training, self.inplace)
 
 
+class GELU(nn.GELU):
+    """`input` times the normal distribution function of it. The twin of `nn.GELU`."""
+
+    def __init__(self, approximate: str = "none") -> None:
+        check_approximate(approximate)
+        super().__init__(approximate)
+
+    @staticmethod
+    def fuses_as(layer: nn.GELU) -> str:
+        form = layer.approximate
+        return "gelu" if form == "none" else "gelu_tanh" if form == "tanh" else ""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.gelu(input, self.approximate)
+
+
 class Softmax(nn.Softmax):
     """`exp(input)`, scaled to sum to 1 along `dim`. The twin of `nn.Softmax`."""
 
@@ -125,6 +158,48 @@ class SquaredError(nn.MSELoss):
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.squared_error(input, target, reduction=self.reduction)
+
+
+class AbsoluteError(nn.L1Loss):
+    """`abs(input - target)`, reduced. The twin of `nn.L1Loss`."""
+
+    def __init__(self, *, reduction: str = "mean") -> None:
+        check_reduction(reduction)
+        super().__init__(reduction=reduction)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return F.absolute_error(input, target, reduction=self.reduction)
+
+
+class HuberError(nn.HuberLoss):
+    """Half the squared error up to `delta`, and linear beyond. The twin of `nn.HuberLoss`."""
+
+    def __init__(self, *, reduction: str = "mean", delta: float = 1.0) -> None:
+        check_reduction(reduction)
+        super().__init__(reduction, check_delta(delta))
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return F.huber_error(input, target, reduction=self.reduction, delta=self.delta)
+
+
+class SigmoidCrossEntropy(nn.BCEWithLogitsLoss):
+    """Sigmoid and binary cross-entropy in one, on logits. The twin of `nn.BCEWithLogitsLoss`."""
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        *,
+        reduction: str = "mean",
+        pos_weight: Tensor | None = None,
+    ) -> None:
+        check_reduction(reduction)
+        super().__init__(weight, reduction=reduction, pos_weight=pos_weight)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        weight, pos_weight = buffer(self, "weight"), buffer(self, "pos_weight")
+        return F.sigmoid_cross_entropy(
+            input, target, weight, reduction=self.reduction, pos_weight=pos_weight
+        )
 
 
 class CategoricalCrossEntropy(nn.Module):

@@ -18,7 +18,10 @@ from torchnn.core import internals
 
 # Some profilers and quantizers replace these functions. They must go on seeing every call.
 _FUNCTIONAL = vars(F)
-_get_functions = itemgetter("linear", "relu", "silu", "softmax", "mse_loss", "cross_entropy")
+_get_functions = itemgetter(
+    *("linear", "relu", "leaky_relu", "silu", "gelu", "softmax", "dropout"),
+    *("mse_loss", "l1_loss", "huber_loss", "cross_entropy", "binary_cross_entropy_with_logits"),
+)
 _ORIGINAL_FUNCTIONS = _get_functions(_FUNCTIONAL), torch.sigmoid, torch.tanh
 
 
