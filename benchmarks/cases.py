@@ -7,6 +7,7 @@ from itertools import pairwise
 from math import prod
 from typing import Any
 
+import steps
 import torch
 import torch.nn.functional as T
 from harness import Case, Step, inference_step, training_step
@@ -216,9 +217,7 @@ def network(
         labels = torch.randint(widths[-1], (batch,), device=device)
         pairs = [(nn.Linear(*sizes), nn.ReLU()) for sizes in pairwise(widths)]
         twin = nn.Sequential(*[layer for pair in pairs for layer in pair][:-1]).to(x)
-        ours = torchnn.convert(deepcopy(twin))
-        for mine, theirs in zip(ours[::2], twin[::2]):
-            mine.weight, mine.bias = theirs.weight, theirs.bias
+        ours = torchnn.Sequential(*twin)
         leaves = list(twin.parameters())
         if backward:
             our_loss, twin_loss = torchnn.SoftmaxCrossEntropy(), nn.CrossEntropyLoss()
@@ -292,28 +291,6 @@ def head(
     return Case(_name(shape, dtype, kind, layout), peers, dtype, flops=flops)
 
 
-def converted(name: str, *, device: str) -> Case:
-    """A training step of a model that we did not write, before and after `convert`."""
-
-    def peers() -> Peers:
-        if name == "TransformerEncoder":
-            layer = nn.TransformerEncoderLayer(256, 4, 1024, 0.0, nn.ReLU(), batch_first=True)
-            twin, x = nn.TransformerEncoder(layer, 4), torch.randn(8, 64, 256)
-            loss_of = lambda model: model(x).sin().mean()  # noqa: E731
-        else:
-            from transformers import AutoModelForSequenceClassification as Model
-
-            twin, tokens = Model.from_pretrained(name), torch.randint(30_000, (4, 64))
-            loss_of = lambda model: model(tokens, labels=tokens[:, 0] % 2).loss  # noqa: E731
-        models = {"module": torchnn.convert(deepcopy(twin)), "eager": twin}
-        return {
-            peer: partial(training_step, partial(loss_of, model), list(model.parameters()))
-            for peer, model in models.items()
-        }
-
-    return Case(name, peers)
-
-
 LOSS_SHAPES = [
     (512, 32_000),
     (2048, 50_257),
@@ -351,7 +328,7 @@ def suites(device: str) -> dict[str, list[Case]]:
     odd = [(389, 30_011), (3001, 137), (50_021, 7), (5, 19, 97, 131)]
     sizes = [(317, 317), (1024, 1024), (4096, 4096)]
     products = [(64, 128, 64), (1, 1024, 1024), (128, 784, 256), (1024, 1024, 1024)]
-    return {
+    return steps.suites() | {
         "loss": each(
             loss,
             [(shape,) for shape in LOSS_SHAPES] + [(shape, bfloat16) for shape in LOSS_SHAPES[:2]],
@@ -381,9 +358,6 @@ def suites(device: str) -> dict[str, list[Case]]:
             + [(HEADS[2], float32, kind) for kind in ("half ignored", "none")],
         ),
         "head-bfloat16": each(head, [(shape, bfloat16) for shape in HEADS]),
-        "converted": each(
-            converted, [("TransformerEncoder",), ("distilbert/distilbert-base-uncased",)]
-        ),
         "tenfold": each(
             loss, [((5120, 32_000),), ((655_360, 10),), ((3, 10_000_000),), ((5_000_000, 2),)]
         )

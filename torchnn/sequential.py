@@ -1,11 +1,18 @@
-"""A Sequential that computes each run of Dense layers and their activations as one op."""
+"""A Sequential that computes each run of layers that we can fuse as one autograd node.
+
+A run is cut into *stages*, each of which is one Function: Dense layers with their activations, a
+norm with its activation, a dropout, or an activation by itself.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor, is_grad_enabled, nn
 
-from torchnn import modules
+from torchnn import modules, norms
 from torchnn.core import checks
+from torchnn.core.chain import Chain
+from torchnn.core.function import Function
 from torchnn.core.internals import (
     has_global_hooks,
     is_checkpointing,
@@ -16,75 +23,119 @@ from torchnn.core.internals import (
 from torchnn.core.kernel import PLAIN_TENSORS
 from torchnn.core.run import run
 from torchnn.ops.dense import foldable
-from torchnn.ops.sequential import SequentialFunction
+from torchnn.ops.dropout import DropoutFunction, draw_key
+from torchnn.ops.sequential import NamedActivationFunction, SequentialFunction
 
-# Whether to fuse the run that has this input and these weights and biases.
+# Whether to fuse a stage that has this input and, if it is Dense, these weights and biases.
 Policy = Callable[[Tensor, Sequence[Tensor | None]], bool]
 
-ACTIVATION_LAYERS = [layer for layer in vars(modules).values() if hasattr(layer, "fuses_as")]
-_ROLES = {modules.Dense: "dense"} | {layer: layer.fuses_as for layer in ACTIVATION_LAYERS}
-# For our layers and their twins: what each is fused as, and the `forward` that it must still have.
-_FUSIBLE: dict[type, tuple[str | Callable[[nn.Module], str], object]] = {
-    kind: (role, vars(kind)["forward"])
-    for ours, role in _ROLES.items()
-    for kind in ours.__mro__[:2]
-}
+# The kind, the layers, the name of each Dense layer's or norm's activation, and the Dense layers'
+# weights and biases. A plain tuple, as making a NamedTuple takes a microsecond.
+Stage = tuple[str, list[Any], list[str], list[Tensor | None]]
 
 
-def _compute_run(
-    x: Tensor,
-    children: list[nn.Module],
-    parameters: list[Tensor | None],
-    activations: list[str],
-    policy: Policy | None,
-) -> Tensor:
-    if policy is None or policy(x, parameters):
-        if checks.are_layers(x, *parameters):
-            return SequentialFunction.apply_directly(tuple(activations), foldable(x), *parameters)
-        if not is_recording_for_export() and (fitting := checks.fitting_layers(x, *parameters)):
-            return run(SequentialFunction, tuple(activations), foldable(fitting[0]), *fitting[1:])
-    for child in children:  # which know best what to make of anything unusual
-        x = child(x)
-    return x
+class Call(NamedTuple):
+    function: type[Function]
+    args: Sequence[object]
+    input_at: int = 0
+
+
+def _call_for(stage: Stage, x: Tensor) -> Call | None:
+    """The Function that computes a stage, or None if anything about it is unusual."""
+    kind, [layer, *_], activations, parameters = stage
+    if kind == "dense":
+        fitting = None if is_recording_for_export() else checks.fitting_layers(x, *parameters)
+        args = fitting and (tuple(activations), foldable(fitting[0]), *fitting[1:])
+        return Call(SequentialFunction, args, 1) if args else None
+    if not (checks.is_ordinary(x) and x.is_contiguous()) or is_recording_for_export():
+        return None
+    if kind == "norm":
+        norm = norms.describe(layer, x)
+        return norm and Call(*norm.call(x, activations[0]))
+    if not checks.are_alike(x):
+        return None
+    if kind == "dropout":
+        return Call(DropoutFunction, (x, draw_key(), layer.p))
+    return Call(NamedActivationFunction, (x, activations[0]))
+
+
+def _compute(x: Tensor, stages: list[Stage], policy: Policy | None) -> Tensor:
+    chain = None
+    for stage in stages:
+        kind, layers, activations, parameters = stage
+        is_chosen = policy is None or policy(x, parameters)
+        if is_chosen and kind == "dense" and checks.are_layers(x, *parameters):
+            args = tuple(activations), foldable(x), *parameters
+            call, is_plain = (SequentialFunction, args, 1), True
+        else:
+            call = _call_for(stage, x) if is_chosen else None  # type: ignore[assignment]
+            is_plain = bool(call) and checks.are_plain(*call[1])
+        if chain and not (is_plain and call[1][call[2]] is x):
+            # Whatever is done to x next must be done to the tensor that has its history.
+            x, chain = chain.finish(), None
+            call = call and _call_for(stage, x)  # type: ignore[assignment]
+
+        if not call:
+            for layer in layers:  # which know best what to make of anything unusual
+                x = layer(x)
+            continue
+        function, args, input_at = call
+        if chain or (is_plain and stage is not stages[-1] and checks.is_tracked(*args)):
+            chain = chain or Chain()
+            x = chain.apply(function, input_at, *args)
+        else:
+            x = function.apply_directly(*args) if is_plain else run(function, *args)
+    return chain.finish() if chain else x
 
 
 def call_fused(layers: Iterable[nn.Module], x: Tensor, policy: Policy | None = None) -> Tensor:
-    """Calls the layers in turn, with each run of them that can be fused as one op."""
-    children: list[nn.Module] = []
-    parameters: list[Tensor | None] = []
-    activations: list[str] = []
-    may_fuse, is_tracked = not (has_global_hooks() or is_checkpointing()), False
-    for child in layers:
-        role, forward = _FUSIBLE.get(type(child), ("", None))
-        role = role if isinstance(role, str) else role(child)
-        if not (role and may_fuse) or type(child).forward is not forward or is_customized(child):
-            role = ""
-        elif role == "dense":
-            weight, bias = weight_and_bias(child)
-            role = role if type(weight) in PLAIN_TENSORS else ""
-        elif activations and activations[-1] == "none":
-            children.append(child)
-            activations[-1] = role
+    """Calls the layers in turn, with each run of them that can be fused as one node."""
+    stages: list[Stage] = []
+    pending, may_fuse = [*layers][::-1], not (has_global_hooks() or is_checkpointing())
+    is_training = False
+    while pending:
+        layer: Any = pending.pop()
+        kind, forward, fuses_as = _FUSIBLE.get(type(layer), ("", None, ""))
+        if not (kind and may_fuse) or type(layer).forward is not forward or is_customized(layer):
+            pass
+        elif kind == "dense":
+            weight, bias = weight_and_bias(layer)
+            if type(weight) in PLAIN_TENSORS:
+                # Frozen layers before the first trainable one are a stage that keeps nothing.
+                starts_training = not is_training and weight.requires_grad and is_grad_enabled()
+                is_training |= starts_training
+                if starts_training or not stages or stages[-1][0] != "dense":
+                    stages.append((kind, [], [], []))
+                _, members, activations, parameters = stages[-1]
+                members.append(layer)
+                activations.append("none")
+                parameters += weight, bias
+                continue
+        elif kind == "activation":
+            name = fuses_as if type(fuses_as) is str else fuses_as(layer)
+            if name and stages:  # at the start of a run, it may work in place on the user's tensor
+                if stages[-1][2][-1:] == ["none"]:
+                    stages[-1][1].append(layer)
+                    stages[-1][2][-1] = name
+                else:
+                    stages.append((kind, [layer], [name], []))
+                continue
+        elif kind == "norm":
+            stages.append((kind, [layer], ["none"], []))
             continue
-
-        is_dense = role == "dense"
-        # Frozen layers before the first trainable one are a run of their own, which keeps nothing.
-        starts_training = is_dense and not is_tracked and weight.requires_grad and is_grad_enabled()
-        if children and (starts_training or not is_dense):
-            x = _compute_run(x, children, parameters, activations, policy)
-            children, parameters, activations = [], [], []
-        if is_dense:
-            is_tracked = is_tracked or starts_training
-            children.append(child)
-            parameters += weight, bias
-            activations.append("none")
-        else:
-            x, is_tracked = child(x), False
-    return _compute_run(x, children, parameters, activations, policy) if children else x
+        elif kind == "sequential":
+            pending += [*layer][::-1]
+            continue
+        elif type(layer.p) is float and 0 <= layer.p <= 1 and (stages or not layer.inplace):
+            if layer.training and layer.p:
+                stages.append((kind, [layer], [], []))
+            continue
+        x, stages, is_training = layer(_compute(x, stages, policy)), [], False
+    return _compute(x, stages, policy)
 
 
 class Sequential(nn.Sequential):
-    """An `nn.Sequential` that fuses each run of Dense layers with the activations after them.
+    """An `nn.Sequential` that fuses each run of Dense layers, norms, activations and dropouts.
 
     Other children are called as usual between the runs, and so is one with a hook, a
     parametrization, its own `forward` or sharded weights. That is decided anew on every call.
@@ -92,3 +143,19 @@ class Sequential(nn.Sequential):
 
     def forward(self, input: Tensor) -> Tensor:
         return call_fused(self, input)
+
+
+ACTIVATION_LAYERS = [layer for layer in vars(modules).values() if hasattr(layer, "fuses_as")]
+_KINDS: dict[Any, str] = {
+    modules.Dense: "dense",
+    modules.Dropout: "dropout",
+    Sequential: "sequential",
+    **dict.fromkeys([modules.LayerNorm, modules.RMSNorm, modules.BatchNorm1d], "norm"),
+    **dict.fromkeys(ACTIVATION_LAYERS, "activation"),
+}
+# For our layers and their twins: the kind, the `forward` that it must still have, and `fuses_as`.
+_FUSIBLE: dict[type, tuple[str, object, Any]] = {
+    layer: (kind, layer.forward, getattr(ours, "fuses_as", ""))
+    for ours, kind in _KINDS.items()
+    for layer in (ours, ours.__base__)
+}

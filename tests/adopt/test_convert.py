@@ -217,3 +217,53 @@ def test_explain_has_a_row_for_each_kind_and_outcome(always_pays):
 def test_only_modules_are_taken(function):
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got dict"):
         function({})
+
+
+def test_lazy_layers_are_sped_up_once_they_have_their_shape(always_pays):
+    model = torchnn.convert(nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.ReLU()))
+    x = torch.randn(5, 3)
+    assert "left" not in torchnn.explain(model)
+    torch.testing.assert_close(model(x), output := model(x))
+    assert output.grad_fn.name() == "ChainFunctionBackward"
+    assert model[0](x).grad_fn.name() == "DenseFunctionBackward"
+
+
+def test_equal_blocks_share_one_compiled_graph():
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    for _ in range(3):
+        block = torchnn.convert(nn.TransformerEncoderLayer(4, 1, 4, 0.0))
+        torch.compile(block, backend=backend, fullgraph=True)(torch.randn(2, 4))
+    assert len(graphs) == 1
+
+
+def test_what_a_module_held_when_it_was_converted_does_not_linger():
+    model = nn.Sequential(nn.utils.prune.identity(nn.Linear(3, 3), "weight"))
+    model[0].unpicklable = lambda: None
+    model.register_full_backward_hook(lambda *_: None)
+    layer = torchnn.convert(model)[0]
+    nn.utils.prune.remove(layer, "weight")
+    del layer.unpicklable
+    for copied in copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)):
+        torch.testing.assert_close(copied(torch.eye(3)), layer(torch.eye(3)))
+
+
+@pytest.mark.parametrize(
+    "context",
+    [torch.enable_grad, torch.inference_mode, partial(torch.autocast, "cpu", cache_enabled=False)],
+    ids=["cached", "inference", "uncached"],
+)
+def test_a_weight_changed_inside_an_autocast_region_counts_where_pytorchs_does(always_pays, context):
+    def program(convert):
+        layer, x = convert(nn.Linear(4, 4)), torch.randn(3, 4)
+        with torch.autocast("cpu"), context():
+            before = layer(x)
+            layer.weight.data.neg_()
+            return before, layer(x)
+
+    assert_same(program)

@@ -297,3 +297,13 @@ def test_a_device_without_a_kernel_makes_as_few_passes_as_pytorch(monkeypatch):
         full = [e.name[6:] for e in leaves if [64, 1000] in e.input_shapes]
         passes.append([name for name in full if not name.startswith(skipped)])
     assert 3 <= len(passes[0]) <= len(passes[1]) + 1, passes
+
+
+def test_second_derivatives_for_targets_that_sum_to_nothing():
+    logits, advantages = leaf(50, 6), torch.randn(50, 6)
+    advantages -= advantages.mean(1, keepdim=True)
+    results = []
+    for loss in softmax_cross_entropy, T.cross_entropy:
+        [grad] = torch.autograd.grad(loss(logits, advantages), logits, create_graph=True)
+        results.append((grad, *torch.autograd.grad(grad.square().sum(), logits)))
+    torch.testing.assert_close(*results, rtol=1e-5, atol=1e-8)

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from torchnn.adopt.forward import attach, conversion_of, detach, own_forward
+from torchnn.adopt.forward import attach, conversion_of, detach, kind_of, own_forward
 from torchnn.adopt.rules import RULES
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -35,7 +35,7 @@ def convert(model: Model) -> Model:
         for inner in list(outer.modules())[1:]:
             enclosing[inner].append(outer)
     for module, outer_modules in enclosing.items():
-        if type(module) in RULES and not has_foreign_forward(module):
+        if kind_of(module) in RULES and not has_foreign_forward(module):
             detach(module)
             attach(module, outer_modules)
     return model

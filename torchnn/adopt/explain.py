@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from torchnn.adopt.convert import has_foreign_forward, modules_of
-from torchnn.adopt.forward import conversion_of
+from torchnn.adopt.forward import conversion_of, kind_of
 from torchnn.adopt.rules import RULES
 from torchnn.core import checks, product
 
@@ -27,7 +27,7 @@ def explain(model: nn.Module) -> str:
 
 
 def _outcome(module: nn.Module) -> str:
-    kind = type(module)
+    kind = kind_of(module)
     if kind.__module__.startswith("torchnn."):
         return "sped up: it is torchnn's own"
     if kind not in RULES:
@@ -54,7 +54,7 @@ def _reason_to_leave(module: nn.Module) -> str:
     if isinstance(module, nn.Softmax) and module.dim is None:
         return "it has no dim"
     for tensor in module.parameters() if not isinstance(module, nn.Sequential) else ():
-        if not checks.is_ordinary(tensor):
+        if not checks.is_ordinary(tensor) and not nn.parameter.is_lazy(tensor):
             is_plain = type(tensor) is nn.Parameter and tensor.layout is torch.strided
             return f"its weight is {tensor.dtype if is_plain else 'quantized, sparse or sharded'}"
         if not tensor.is_cpu:

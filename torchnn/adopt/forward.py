@@ -111,7 +111,8 @@ class Conversion(internals.EquivalentForward):
 
     def replicate(self) -> nn.Module:
         """DataParallel's copy of the module for another device, as a plain PyTorch module."""
-        replica = getattr(nn.Module, internals.REPLICATE)(self.module())
+        module = self.module()
+        replica = getattr(type(module), internals.REPLICATE)(module)
         detach(replica)
         return replica
 
@@ -124,12 +125,18 @@ def _spare_for(module: nn.Module) -> nn.Module:
     """
     if not isinstance(module, (nn.Linear, nn.Sequential)):
         return module
-    spare = object.__new__(type(module))
+    spare = object.__new__(kind_of(module))
     vars(spare).update({name: value for name, value in vars(module).items() if name in _BASE_STATE})
     return spare
 
 
 _BASE_STATE = set(vars(nn.Module()))
+
+
+def kind_of(module: nn.Module) -> type[nn.Module]:
+    """The module's class or, for one of PyTorch's lazy layers, the class that it will become."""
+    is_lazy = type(module) in (nn.LazyLinear, nn.LazyBatchNorm1d)
+    return module.cls_to_become if is_lazy else type(module)  # type: ignore[return-value]
 
 
 def conversion_of(method: object) -> Conversion | None:
@@ -142,7 +149,7 @@ def own_forward(module: nn.Module) -> MethodType:
 
 
 def attach(module: nn.Module, enclosing: Sequence[nn.Module]) -> None:
-    conversion = Conversion(type(module))
+    conversion = Conversion(kind_of(module))
     hooks = [internals.backward_hooks(each) for each in (module, *enclosing)]
     conversion.__setstate__((module, _spare_for(module), hooks))
     vars(module).update({"forward": conversion.forward, internals.REPLICATE: conversion.replicate})

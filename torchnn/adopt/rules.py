@@ -32,6 +32,7 @@ ALWAYS_PAYS = False
 # microseconds more than a built-in op, and the kernel must win that back.
 FEWEST_FOR_ACTIVATION = 1 << 18
 FEWEST_FOR_RELU = 1 << 23  # it has no arithmetic to win with, only page faults
+FEWEST_FOR_DROPOUT = 1 << 12
 FEWEST_FOR_SOFTMAX = 1 << 18
 FEWEST_FOR_SQUARED_ERROR = 1 << 17
 FEWEST_FOR_ABSOLUTE_ERROR = 1 << 17
@@ -97,8 +98,12 @@ def linear(module: nn.Linear, input: Tensor) -> Tensor:
     return F.dense(*fitting) if fitting else NotImplemented
 
 
+def _stage_pays(x: Tensor, parameters: Sequence[Tensor | None]) -> bool:
+    return _products_pay(x, parameters) if parameters else _pays(x)
+
+
 def sequential(module: nn.Sequential, input: Tensor) -> Tensor:
-    return call_fused(module, input, _products_pay)
+    return call_fused(module, input, _stage_pays)
 
 
 def activation(ours: Any, module: nn.Module, input: Tensor) -> Tensor:
@@ -106,6 +111,13 @@ def activation(ours: Any, module: nn.Module, input: Tensor) -> Tensor:
         return NotImplemented
     has_usual_options = isinstance(ours.fuses_as, str) or ours.fuses_as(module)
     return ours.forward(module, input) if has_usual_options else NotImplemented
+
+
+def dropout(module: nn.Dropout, input: Tensor) -> Tensor:
+    is_usual = type(module.p) is float and 0 <= module.p <= 1 and not module.inplace
+    if not (is_usual and _pays(input) and input.is_contiguous()):
+        return NotImplemented
+    return F.dropout(input, module.p, module.training)
 
 
 def softmax(module: nn.Softmax, input: Tensor) -> Tensor:
@@ -191,7 +203,8 @@ class Rule(NamedTuple):
 
 RULES: dict[type, Rule] = {
     nn.Linear: Rule(linear, 0, "at any size"),
-    nn.Sequential: Rule(sequential, 0, "fuses each Linear with the activation after it"),
+    nn.Sequential: Rule(sequential, 0, "fuses each run of Linear, norm, activation and dropout"),
+    nn.Dropout: Rule(dropout, FEWEST_FOR_DROPOUT, "in a Sequential, or"),
     nn.Softmax: Rule(softmax, FEWEST_FOR_SOFTMAX, "along the last dimension,"),
     nn.MSELoss: Rule(partial(elementwise_loss, modules.SquaredError), FEWEST_FOR_SQUARED_ERROR),
     nn.L1Loss: Rule(partial(elementwise_loss, modules.AbsoluteError), FEWEST_FOR_ABSOLUTE_ERROR),
@@ -203,7 +216,7 @@ for _layer in ACTIVATION_LAYERS:
     RULES[_layer.__base__] = Rule(
         partial(activation, _layer),
         FEWEST_FOR_RELU if _layer.fuses_as == "relu" else FEWEST_FOR_ACTIVATION,
-        "after a Linear in a Sequential, or",
+        "in a Sequential, or",
     )
 if hasattr(nn, "LinearCrossEntropyLoss"):  # from torch 2.13
     RULES[nn.LinearCrossEntropyLoss] = Rule(linear_cross_entropy, 0, "never holds large logits")

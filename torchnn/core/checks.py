@@ -31,6 +31,11 @@ def are_layers(input: object, *parameters: object) -> bool:
     return not is_watched() and not is_autocast_enabled("cpu") and _C.are_layers(input, *parameters)
 
 
+def are_plain(*args: object) -> bool:
+    """Whether the tensors among these are plain CPU memory, and nothing is watching."""
+    return not is_watched() and _C.are_readable(*[arg for arg in args if isinstance(arg, Tensor)])
+
+
 def is_distributed(*tensors: object) -> bool:
     """Whether any is a DTensor, asked without the slow import of its class."""
     return "DTensor" in [type(tensor).__name__ for tensor in tensors]

@@ -164,6 +164,22 @@ def _unpack(ctx: Any) -> tuple[list[Any], Sequence[Any], list[Any]]:
     return inputs, weights, gates
 
 
+class NamedActivationFunction(Function):
+    """An activation in a run that has no product or norm right before it to be fused into."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, activation: str) -> Tensor:
+        y = ACTIVATIONS[activation].forward_kernel(x)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x if _keeps_z(activation) else y)
+        ctx.activation = activation
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Grads:
+        return _times_slope(grad, ctx.activation, *ctx.saved_tensors), None
+
+
 class SequentialFunction(Function):
     returns_intermediates = True
 
