@@ -15,6 +15,9 @@ class Activation:
     roundings = 1  # more if backward reads the rounded output
     takes_integers = True
 
+    def exact(self, x):
+        return self.twin(x)
+
     def check(self, x, **more):
         check(self.ours, self.twin, x, **more)
 
@@ -56,7 +59,7 @@ class Activation:
     @pytest.mark.parametrize("scale", [1e-20, 0.01, 1, 30])
     def test_error_is_within_twice_pytorchs(self, instruction_set, scale):
         x = scale * torch.randn(20_000)
-        exact = self.twin(x.double())
+        exact = self.exact(x.double())
         ours, theirs = (
             (f(x) - exact).abs() / exact.abs().clamp_min(1e-37) for f in (self.ours, self.twin)
         )

@@ -16,7 +16,7 @@ class Checks(Activation):
     """PyTorch's negative tail cancels even in float64, so there the oracle is `exact`."""
 
     takes_integers = False
-    exact = exponent = None
+    exponent = None  # its rounding adds to the error in that tail
 
     @pytest.mark.parametrize("dtype", FLOATS[2:], ids=str)
     def test_every_half_precision_value(self, instruction_set, dtype):

@@ -115,7 +115,8 @@ def _checked_weight(name: str, weight: Tensor | None, input: Tensor) -> Tensor |
     sizes = zip(reversed(weight.shape), reversed(input.shape))
     if weight.dim() > input.dim() or any(size != 1 and size != full for size, full in sizes):
         raise ValueError(
-            f"{name} must broadcast to input's shape {tuple(input.shape)}, got {tuple(weight.shape)}"
+            f"{name} must broadcast to input's shape {tuple(input.shape)}, "
+            f"got {tuple(weight.shape)}"
         )
     if checks.is_tracked(weight):
         raise ValueError(f"{name} has no gradient, so it must not require one")
