@@ -1,6 +1,6 @@
 """Every op as a module beside its twin. What holds for all ops is tested over this table."""
 
-from copy import deepcopy
+from copy import copy, deepcopy
 from functools import partial
 
 import judge
@@ -51,6 +51,10 @@ def as_ours(twin):
             return getattr(torchnn, type(twin).__name__)()
         case nn.Softmax():
             return torchnn.Softmax(twin.dim)
+        case nn.LayerNorm() | nn.RMSNorm() | nn.BatchNorm1d():
+            norm = copy(twin)
+            norm.__class__ = getattr(torchnn, type(twin).__name__)
+            return norm
         case nn.MSELoss():
             return torchnn.SquaredError(reduction=twin.reduction)
         case nn.CrossEntropyLoss():
@@ -61,6 +65,13 @@ def as_ours(twin):
 
 def twins(twin, make_inputs):
     return as_ours(deepcopy(twin)), twin, make_inputs
+
+
+def trained(norm):
+    """A norm whose parameters and statistics are no longer ones and zeros, which hide mistakes."""
+    for tensor in norm.state_dict().values():
+        tensor.copy_(0.5 + torch.rand(tensor.shape))
+    return norm
 
 
 def head(make_inputs, **options):
@@ -102,6 +113,12 @@ OPS = {
     "tanh": lambda: twins(nn.Tanh(), rows),
     "silu": lambda: twins(nn.SiLU(), rows),
     "softmax": lambda: twins(nn.Softmax(-1), rows),
+    "layer norm": lambda: twins(trained(nn.LayerNorm(5)), rows),
+    "rms norm": lambda: twins(trained(nn.RMSNorm(5)), rows),
+    "batch norm": lambda: twins(trained(nn.BatchNorm1d(5, track_running_stats=False)), rows),
+    "batch norm 3-d, evaluating": lambda: twins(
+        trained(nn.BatchNorm1d(5)).eval(), lambda n: [torch.randn(n, 5, 2)]
+    ),
     "step": lambda: (torchnn.Step(), Formula(judge.step), rows),
     "squared error": lambda: twins(nn.MSELoss(), pair),
     "categorical": lambda: (

@@ -63,6 +63,18 @@ def categorical_cross_entropy(p, target, reduction="mean", eps=1e-7):
     return {"none": losses, "sum": losses.sum(), "mean": losses.mean()}[reduction]
 
 
+def layer_norm(x, shape, weight, bias, eps=1e-5):
+    d = x - x.mean(-1, keepdim=True)
+    return d / (d.square().mean(-1, keepdim=True) + eps).sqrt() * weight + bias
+
+
+def batch_norm(x, mean, variance, weight, bias, training, momentum, eps):
+    x = x.movedim(1, -1)
+    if training:
+        variance, mean = torch.var_mean(x.flatten(0, -2), 0, correction=0)
+    return ((x - mean) / (variance + eps).sqrt() * weight + bias).movedim(-1, 1)
+
+
 def step(x):
     return (x > 0) + 0 * x.nan_to_num(0, 0, 0)
 

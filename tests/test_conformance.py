@@ -6,6 +6,7 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
+import judge
 import pytest
 import torch
 from every_op import OPS, Op, all_but, as_ours, only, scalar, second_derivatives, with_grads
@@ -92,6 +93,13 @@ def test_the_output_may_be_changed_in_place(op):
         op.agree(lambda function, args=args: with_grads(lambda *a: function(*a).mul_(2), args))
 
 
+@pytest.fixture
+def norms_spelled_out(monkeypatch):
+    """PyTorch's fused norms get nested transforms wrong, and misread strided saved statistics."""
+    monkeypatch.setattr(torch.nn.functional, "layer_norm", judge.layer_norm)
+    monkeypatch.setattr(torch.nn.functional, "batch_norm", judge.batch_norm)
+
+
 TRANSFORMS = {
     "grad": lambda f, i: func.grad(lambda *a: scalar(f(*a)), i),
     "jacrev": func.jacrev,
@@ -105,7 +113,7 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
-def test_torch_func(op, transform):
+def test_torch_func(op, transform, norms_spelled_out):
     op.agree(lambda function: transform(function, op.floats)(*op.args))
 
 
@@ -182,6 +190,7 @@ def test_anomaly_and_deterministic_modes(op, monkeypatch):
         torch.use_deterministic_algorithms(False)
 
 
+@pytest.mark.filterwarnings("ignore:Mismatch dtype between input and weight")  # nn.RMSNorm's
 @pytest.mark.parametrize("autocast_dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("is_input_half", [False, True])
 def test_autocast(op, autocast_dtype, is_input_half):
@@ -368,7 +377,7 @@ def test_no_upstream_gradient_gives_none(op):
     assert set(torch.autograd.grad(output, op.leaves, allow_unused=True)) == {None}
 
 
-def test_saved_tensor_hooks_may_change_strides(op):
+def test_saved_tensor_hooks_may_change_strides(op, norms_spelled_out):
     hooks = (lambda t: torch.stack([t.detach()] * 2, -1)), (lambda t: t[..., 0])
     with torch.autograd.graph.saved_tensors_hooks(*hooks):
         op.agree(lambda function: with_grads(function, op.args))

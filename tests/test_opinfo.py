@@ -80,3 +80,32 @@ def test_linear_cross_entropy(device, head_route, dtype):
             partial(call, f, options) for f in (F.dense_cross_entropy, T.linear_cross_entropy)
         )
         check(ours, twin, sample.input, *sample.args, *tensors, cancels=True)
+
+
+@dtypes
+@widths
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
+def test_layer_and_rms_norm(device, dtype, times, name):
+    for sample in samples(name, device, dtype):
+        x, (shape, *vectors) = sample.input, sample.args
+        if tuple(shape) == (1,):  # the gradient is zero, and the twin's is its rounding error
+            continue
+        ours, twin = (partial(getattr(each, name), **sample.kwargs) for each in (F, T))
+        x = tiled(x.unsqueeze(0), 0, times)
+        check(ours, twin, x, shape, *vectors, cancels=True, copies=times)
+
+
+@dtypes
+@widths
+def test_batch_norm(device, dtype, times):
+    def call(function, options, x, *rest):
+        running = [None if tensor is None else tensor.clone() for tensor in rest[:2]]
+        return function(x, *running, *rest[2:], **options)
+
+    for sample in samples("batch_norm", device, dtype):
+        if sample.input.dim() < 2:  # no channels, which PyTorch overlooks in an empty tensor
+            continue
+        options = dict(sample.kwargs)
+        vectors = *sample.args, options.pop("weight", None), options.pop("bias", None)
+        ours, twin = (partial(call, f, options) for f in (F.batch_norm, T.batch_norm))
+        check(ours, twin, tiled(sample.input, 0, times), *vectors[:4], cancels=True, copies=times)

@@ -5,10 +5,13 @@ from torchnn.adopt.convert import convert, revert
 from torchnn.adopt.explain import explain
 from torchnn.core.extension import build_info
 from torchnn.modules import (
+    BatchNorm1d,
     CategoricalCrossEntropy,
     Dense,
     DenseCrossEntropy,
+    LayerNorm,
     ReLU,
+    RMSNorm,
     Sigmoid,
     SiLU,
     Softmax,
@@ -20,9 +23,12 @@ from torchnn.modules import (
 from torchnn.sequential import Sequential
 
 __all__ = [
+    "BatchNorm1d",
     "CategoricalCrossEntropy",
     "Dense",
     "DenseCrossEntropy",
+    "LayerNorm",
+    "RMSNorm",
     "ReLU",
     "Sequential",
     "SiLU",

@@ -3,10 +3,13 @@
 from torch.fx import wrap
 
 from torchnn.ops.accuracy import accuracy
+from torchnn.ops.batch_norm import batch_norm
 from torchnn.ops.categorical_cross_entropy import categorical_cross_entropy
 from torchnn.ops.dense import dense
 from torchnn.ops.dense_cross_entropy import dense_cross_entropy
+from torchnn.ops.layer_norm import layer_norm
 from torchnn.ops.relu import relu
+from torchnn.ops.rms_norm import rms_norm
 from torchnn.ops.sigmoid import sigmoid
 from torchnn.ops.silu import silu
 from torchnn.ops.softmax import softmax
@@ -17,10 +20,13 @@ from torchnn.ops.tanh import tanh
 
 __all__ = [
     "accuracy",
+    "batch_norm",
     "categorical_cross_entropy",
     "dense",
     "dense_cross_entropy",
+    "layer_norm",
     "relu",
+    "rms_norm",
     "sigmoid",
     "silu",
     "softmax",

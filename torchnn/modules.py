@@ -12,7 +12,13 @@ from torch.fx import wrap
 
 from torchnn import functional as F
 from torchnn.core.checks import is_distributed
-from torchnn.core.internals import buffer, column_parallel_hook, is_customized, weight_and_bias
+from torchnn.core.internals import (
+    buffer,
+    column_parallel_hook,
+    is_customized,
+    parameter,
+    weight_and_bias,
+)
 from torchnn.core.options import (
     LossOptions,
     as_integer,
@@ -21,10 +27,13 @@ from torchnn.core.options import (
     check_size,
     loss_options,
 )
+from torchnn.norms import batch_state
+from torchnn.ops.batch_norm import batch_norm_1d
 from torchnn.ops.dense_cross_entropy import Outcome, checked_head, through_logits
 from torchnn.ops.softmax_cross_entropy import checked_loss
 
 # Each is one node of a symbolic trace, as the functions of `torchnn.functional` are.
+wrap("batch_norm_1d")
 wrap("checked_head")
 wrap("checked_loss")
 
@@ -103,6 +112,30 @@ class Step(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         return F.step(input)
+
+
+class LayerNorm(nn.LayerNorm):
+    """Gives the last dimensions mean 0 and variance 1. The twin of `nn.LayerNorm`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.layer_norm(input, self.normalized_shape, *weight_and_bias(self), self.eps)
+
+
+class RMSNorm(nn.RMSNorm):
+    """Gives the last dimensions a mean square of 1. The twin of `nn.RMSNorm`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.normalized_shape, parameter(self, "weight"), self.eps)
+
+
+class BatchNorm1d(nn.BatchNorm1d):
+    """Gives each channel of (N, C) or (N, C, L) mean 0 and variance 1, or in evaluation applies
+    the running statistics. The twin of `nn.BatchNorm1d`.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        state = batch_state(self)
+        return batch_norm_1d(input, *weight_and_bias(self), *state, self.momentum, self.eps)
 
 
 class SquaredError(nn.MSELoss):

@@ -114,6 +114,7 @@ PYBIND11_MODULE(_C, module) {
       fast_method<call_predicate<are_alike>>("are_alike"),
       fast_method<call_predicate<are_rows_and_labels>>("are_rows_and_labels"),
       fast_method<call_predicate<are_layers>>("are_layers"),
+      fast_method<call_predicate<are_features>>("are_features"),
       fast_method<call_check_labels>("check_labels"),
       {}};
   if (PyModule_AddFunctions(module.ptr(), methods) != 0) throw py::error_already_set();

@@ -50,4 +50,25 @@ inline bool are_layers(PyObject* const* arguments, Index count) {
   return true;
 }
 
+// An input, the number of its feature dimension (1 or -1), and vectors with a number for each
+// feature, or None. The vectors share a dtype: the input's, or float32 beside half precision.
+inline bool are_features(PyObject* const* arguments, Index count) {
+  if (count < 2) return false;
+  const Tensor input = Tensor::of(arguments[0]);
+  Index dim;
+  binding::load(arguments[1], dim);
+  if (dim < 0) dim += input.ndim;
+  if (!is_float(input.dtype) || dim < 0 || dim >= input.ndim) return false;
+  Dtype dtype = Dtype::other;
+  for (Index i = 2; i < count; ++i) {
+    if (binding::is_none(arguments[i])) continue;
+    const Tensor vector = Tensor::of(arguments[i]);
+    if (vector.ndim != 1 || vector.shape[0] != input.shape[dim]) return false;
+    const bool is_wider = itemsize(input.dtype) == 2 && vector.dtype == Dtype::float32;
+    if (dtype == Dtype::other) dtype = is_wider ? vector.dtype : input.dtype;
+    if (vector.dtype != dtype) return false;
+  }
+  return true;
+}
+
 }  // namespace torchnn

@@ -55,6 +55,9 @@ LAYERS = {
     "tanh": lambda n: nn.Tanh(),
     "silu": lambda n: nn.SiLU(),
     "silu in place": lambda n: nn.SiLU(True),
+    "layer norm": lambda n: nn.LayerNorm(n, 0.1),
+    "rms norm": lambda n: nn.RMSNorm(n, 0.1),
+    "batch norm": lambda n: nn.BatchNorm1d(n, 0.1),
     "scale in place": lambda n: Call("mul_", 2),
     "view": lambda n: Call("narrow", -1, 0, n),
     "transposed": lambda n: nn.Sequential(

@@ -133,7 +133,7 @@ def test_other_children_run_between_stretches():
     assert nodes(output) == [
         "Sigmoid",
         "Sequential",
-        "NativeLayerNormBackward0",
+        "LayerNorm",
         "Sequential",
         "ReLU",
     ]

@@ -18,7 +18,10 @@ from torchnn.core import internals
 
 # Some profilers and quantizers replace these functions. They must go on seeing every call.
 _FUNCTIONAL = vars(nn.functional)
-_get_functions = itemgetter("linear", "relu", "silu", "softmax", "mse_loss", "cross_entropy")
+_get_functions = itemgetter(
+    *("linear", "relu", "silu", "softmax", "mse_loss", "cross_entropy"),
+    *("layer_norm", "rms_norm", "batch_norm"),
+)
 _ORIGINAL_FUNCTIONS = _get_functions(_FUNCTIONAL), torch.sigmoid, torch.tanh
 # For each class: the `forward` that its rule stands for, the names of its arguments, and the rule.
 _CLASSES = {

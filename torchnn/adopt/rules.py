@@ -18,6 +18,7 @@ from torchnn.core.extension import _C
 from torchnn.core.internals import buffer, has_function_mode, weight_and_bias
 from torchnn.core.kernel import PLAIN_TENSORS, check_storage
 from torchnn.core.options import loss_options
+from torchnn.norms import describe
 from torchnn.ops.dense_cross_entropy import checked_head
 from torchnn.ops.softmax_cross_entropy import checked_loss
 from torchnn.sequential import ACTIVATION_LAYERS, call_fused
@@ -31,6 +32,9 @@ FEWEST_FOR_ACTIVATION = 1 << 19
 FEWEST_FOR_RELU = 1 << 23  # it has no arithmetic to win with, only page faults
 FEWEST_FOR_SOFTMAX = 1 << 18
 FEWEST_FOR_SQUARED_ERROR = 1 << 17
+FEWEST_FOR_LAYER_NORM = 1 << 16
+FEWEST_FOR_RMS_NORM = 1
+FEWEST_FOR_BATCH_NORM = 1 << 16
 FEWEST_MULTIPLY_ADDS = 1 << 20  # for a Linear by itself
 # Under torch.compile, autocast or a default device each of our calls costs far more, and then only
 # calls of this size gain.
@@ -98,6 +102,11 @@ def softmax(module: nn.Softmax, input: Tensor) -> Tensor:
     return F.softmax(input, -1) if is_last else NotImplemented
 
 
+def norm(module: nn.Module, input: Tensor) -> Tensor:
+    call = describe(module, input) if _pays(input) and input.is_contiguous() else None
+    return NotImplemented if call is None else call.apply(input)
+
+
 def squared_error(module: nn.MSELoss, input: Tensor, target: Tensor) -> Tensor:
     if not (_pays(input) and _is_ours(target)):
         return NotImplemented
@@ -160,6 +169,9 @@ RULES: dict[type, Rule] = {
     nn.Linear: Rule(linear, 0, f"in a Sequential, or from {FEWEST_MULTIPLY_ADDS:,} multiply-adds"),
     nn.Sequential: Rule(sequential, 0, "fuses each Linear with the activation after it"),
     nn.Softmax: Rule(softmax, FEWEST_FOR_SOFTMAX, "along the last dimension,"),
+    nn.LayerNorm: Rule(norm, FEWEST_FOR_LAYER_NORM),
+    nn.RMSNorm: Rule(norm, FEWEST_FOR_RMS_NORM),
+    nn.BatchNorm1d: Rule(norm, FEWEST_FOR_BATCH_NORM),
     nn.MSELoss: Rule(squared_error, FEWEST_FOR_SQUARED_ERROR),
     nn.CrossEntropyLoss: Rule(cross_entropy, 0, "at any size"),
 }

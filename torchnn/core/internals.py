@@ -45,6 +45,8 @@ can_transform_functions = _transform_stack is not None and _set_forward_mode is 
 assume = _find("_check", lambda condition: None)
 
 softmax_backward_in_torch = _find("_softmax_backward_data", lambda *_: NotImplemented)
+rms_norm_in_torch = _find("_fused_rms_norm", None)
+rms_norm_backward_in_torch = _find("ops.aten._fused_rms_norm_backward", None)
 
 # The tensors with which torch.compile traces. They stand for plain ones.
 TRACING_TENSORS = tuple(
@@ -204,6 +206,14 @@ def weight_and_bias(layer: nn.Module) -> tuple[Tensor, Tensor | None]:
         return parameters["weight"], parameters["bias"]  # type: ignore[return-value]
     except (AttributeError, KeyError):
         return layer.weight, layer.bias  # type: ignore[return-value]
+
+
+def parameter(module: nn.Module, name: str) -> Tensor | None:
+    """The same for one parameter."""
+    try:
+        return module._parameters[name]
+    except (AttributeError, KeyError):
+        return getattr(module, name)
 
 
 def buffer(module: nn.Module, name: str) -> Tensor | None:

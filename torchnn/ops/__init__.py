@@ -6,10 +6,13 @@ that checks a user's arguments. A Function takes its arguments as that function 
 
 from torchnn.core.function import Function
 from torchnn.core.options import LossOptions
+from torchnn.ops.batch_norm import BatchNormFunction
 from torchnn.ops.categorical_cross_entropy import CategoricalCrossEntropyFunction
 from torchnn.ops.dense import DenseFunction
 from torchnn.ops.dense_cross_entropy import DenseCrossEntropyFunction
+from torchnn.ops.layer_norm import LayerNormFunction
 from torchnn.ops.relu import ReLUFunction
+from torchnn.ops.rms_norm import RMSNormFunction
 from torchnn.ops.sequential import SequentialFunction
 from torchnn.ops.sigmoid import SigmoidFunction
 from torchnn.ops.silu import SiLUFunction
@@ -20,11 +23,14 @@ from torchnn.ops.step import StepFunction
 from torchnn.ops.tanh import TanhFunction
 
 __all__ = [
+    "BatchNormFunction",
     "CategoricalCrossEntropyFunction",
     "DenseCrossEntropyFunction",
     "DenseFunction",
     "Function",
+    "LayerNormFunction",
     "LossOptions",
+    "RMSNormFunction",
     "ReLUFunction",
     "SequentialFunction",
     "SiLUFunction",

@@ -1,0 +1,141 @@
+// What the norms share. Each computes y = f(n w + b), where n = (x - mean) * inverse_std and f is
+// an activation or none. Features are columns, so w and b have one number for each column.
+#pragma once
+
+#include <cmath>
+#include <memory>
+
+#include "activation.h"
+
+TORCHNN_BEGIN_KERNELS
+
+// The rows of `statistics`. A float near 1e4 is off by up to 5e-4, which would show in every n, so
+// the mean is kept as a sum of two. RMSNorm has the first row only, and only BatchNorm the last.
+enum Statistic { kInverseStd, kMean, kMeanRest, kVariance };
+
+// Rows of whole vectors on the heap, each on a cache line of its own. They start uninitialised.
+class Table : public Tile {
+ public:
+  Table(Index rows, Index cols) : Tile{nullptr, round_up(cols, kLine)} {
+    memory_.reset(new Real[rows * pitch + kLine]);
+    data = memory_.get() + -reinterpret_cast<std::uintptr_t>(memory_.get()) % 64 / sizeof(Real);
+  }
+  explicit Table(const Matrix& from) : Table(from.rows, from.cols) { gather(from, *this); }
+
+  Real* operator[](Index row) const { return at(row, 0); }
+  void fill(Index row, Real value) const { std::fill_n(at(row, 0), pitch, value); }
+
+  // Copies a vector into a row, or `otherwise` if there is no vector.
+  void set(Index row, const View& vector, Index cols, Real otherwise = 0) const {
+    vector ? gather(checked(vector.matrix(), 1, cols), {at(row, 0), 0}) : fill(row, otherwise);
+  }
+
+ private:
+  static constexpr Index kLine = 64 / sizeof(Real);
+  std::unique_ptr<Real[]> memory_;
+};
+
+// A few whole rows, which stay in cache while a kernel passes over them.
+struct Slab {
+  Index group, row, rows, cols;
+  Real* scratch[3];  // each has room for the slab
+  Real* sums[2];     // the kernel adds its terms of two column sums to these
+
+  Matrix of(const Stack& stack) const { return stack[group].block(row, 0, rows, cols); }
+};
+
+TORCHNN_INLINE void add_to(Real* sum, Vec term) { store(sum, load(sum) + term); }
+
+inline void carry_row(Real* total, Real* recent, Index cols) {
+  for (Index c = 0; c < cols; c += kLanes) {
+    Vec sum = load(total + c), rest = load(recent + c);
+    carry(sum, rest);
+    store(total + c, sum), store(recent + c, rest);
+  }
+}
+
+// Threads take bands of slabs. The bands depend on the shape alone and their sums are added in
+// order, so the sums do not depend on the number of threads.
+TORCHNN_NOINLINE inline Table run_slabs(const Stack& x, bool has_sums, const void* function,
+                                        void (*call)(const void*, const Slab&)) {
+  constexpr Index kRun = 32, kMostBands = 32;  // a run of rows is added plainly
+  const Index rows = x.first.rows, cols = x.first.cols, width = padded(cols);
+  const Index fitting = std::clamp<Index>(kTileSize / width, 1, kRun);
+  // Columns that are contiguous in memory are transposed in squares.
+  const Index height = std::min(rows, x.first.col_stride == 1 ? fitting : padded(fitting));
+  const Index down = ceil_div(rows, height), slabs = down * x.count;
+  Index band = ceil_div(kMapGrain, height * width);
+  if (has_sums) band = std::max({band, ceil_div(slabs, kMostBands), kRun / 2 / height});
+  const Index bands = ceil_div(slabs, band), summed = has_sums ? cols : 0;
+
+  Table totals(2 * bands, summed);
+  const Index both = 2 * totals.pitch;
+  parallel_for(bands, 1, [&](Index begin, Index end) {
+    const Table scratch(3, height * width), recent(2, summed);
+    Slab slab{0, 0, 0, cols, {scratch[0], scratch[1], scratch[2]}, {recent[0], recent[1]}};
+    for (Index b = begin; b < end; ++b) {
+      std::fill_n(totals[2 * b], both, 0), std::fill_n(recent[0], both, 0);
+      const Index stop = std::min(slabs, (b + 1) * band);
+      for (Index i = b * band, pending = 0; i < stop; ++i) {
+        slab.group = i / down, slab.row = i % down * height;
+        slab.rows = std::min(height, rows - slab.row);
+        call(function, slab);
+        if ((pending += height) + height <= kRun && i + 1 < stop) continue;
+        carry_row(totals[2 * b], recent[0], both), pending = 0;
+      }
+    }
+  });
+  for (Index b = 1; b < bands; ++b) {
+    carry_row(totals[0], totals[2 * b], both);
+    if (b + 1 == bands) break;
+    for (Index c = 0; c < both; c += kLanes) add_to(totals[2 * b + 2] + c, load(totals[2 * b] + c));
+  }
+  return totals;
+}
+
+// Calls function(slab) for all of x. With `has_sums`, the result's first two rows hold the sums.
+template <class Function>
+Table for_each_slab(const Stack& x, bool has_sums, const Function& function) {
+  return run_slabs(x, has_sums, &function, [](const void* erased, const Slab& slab) {
+    (*static_cast<const Function*>(erased))(slab);
+  });
+}
+
+// Forward on one slab. `affine(x, z)` writes z = n w + b.
+template <class Affine>
+void write_output(const Slab& slab, Tile x, const Stack& y, const Activation* activation,
+                  const Affine& affine) {
+  const Tile z = tile_for(slab.of(y), slab.scratch[1]);
+  affine(x, z);
+  if (activation) activation->apply_to_tile(z, {}, slab.rows, slab.cols);
+  write(z, slab.of(y));
+}
+
+// The gradient of z from that of y, in scratch[1] at most. The gate is computed again from x.
+template <class Affine>
+Tile read_gradient(const Slab& slab, Tile x, const Stack& grad, const Activation* activation,
+                   const Affine& affine) {
+  if (!activation) return read(slab.of(grad), slab.scratch[1]);
+  const Tile g{slab.scratch[1], padded(slab.cols)}, gate{slab.scratch[2], padded(slab.cols)};
+  gather(slab.of(grad), g);
+  affine(x, gate);
+  if (activation->reads == BackwardReads::output) {
+    activation->apply_to_tile(gate, {}, slab.rows, slab.cols);
+  }
+  activation->apply_to_tile(g, gate, slab.rows, slab.cols);
+  return g;
+}
+
+// The gradients of x, w and b. Those of w and b are the two column sums.
+inline std::array<Tensor, 3> norm_gradients(Tensor grad_x, const Table& sums, Index cols,
+                                            const View& weight, const std::vector<bool>& needs) {
+  std::array<Tensor, 3> grads{std::move(grad_x)};
+  for (int i = 1; i < 3; ++i) {
+    if (!needs[i]) continue;
+    grads[i] = Tensor::empty(weight ? weight.dtype : kRealDtype, {cols});
+    scatter({sums[i - 1], 0}, grads[i].matrix());
+  }
+  return grads;
+}
+
+TORCHNN_END_KERNELS

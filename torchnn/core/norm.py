@@ -1,0 +1,357 @@
+"""What the norms share. They differ only in which elements have a mean and a variance in common.
+
+    n = (x - mean) r, with r = 1 / sqrt(variance + eps)        y = f(n w + b)
+
+f is an activation or "none". With g the gradient of n w + b:
+
+    P(h) = r (h - mean(h) - n mean(h n))
+    dx = P(g w)        dw = Σ g n        db = Σ g
+
+P is the Jacobian of n. It is symmetric, so the jvp uses it too. RMSNorm subtracts no mean, and so
+has no mean(h). In evaluation BatchNorm's statistics are constants, and P(h) = r h.
+
+Backward computes n again from x and the `statistics`. Those have a column for each row of x, or in
+BatchNorm for each channel. Their rows are r; then, but for RMSNorm, the mean and what rounding took
+from it; then, for BatchNorm, the unbiased variance.
+"""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from torchnn.core import checks
+from torchnn.core.activation import ACTIVATIONS
+from torchnn.core.autocast import autocast_dtype, cast
+from torchnn.core.dtypes import COMPUTE_DTYPE, widen
+from torchnn.core.extension import _C
+from torchnn.core.function import Function
+from torchnn.core.internals import is_recording_for_export, is_watched
+from torchnn.core.kernel import Grads, Kernel, kernel
+from torchnn.core.options import as_integer
+from torchnn.core.run import run
+
+INVERSE_STD, MEAN, MEAN_REST, VARIANCE = range(4)
+NORMS: dict[str, type["NormFunction"]] = {}  # by kind
+
+
+class Running(NamedTuple):
+    """BatchNorm's buffers."""
+
+    mean: Tensor
+    variance: Tensor
+    batches: Tensor | None = None
+
+
+class Norm(NamedTuple):
+    """One call of a norm, without its tensors. The features are x's last dimension, or in
+    BatchNorm its second.
+    """
+
+    kind: str  # "layer", "rms" or "batch"
+    eps: float
+    # The rest is BatchNorm's.
+    training: bool = True  # whether the statistics are x's own, and not the running ones
+    momentum: float | None = 0.1  # None for the plain average of all batches
+    # PyTorch's op saves the running statistics and changes them without telling autograd. If we
+    # told it, backward would fail for an earlier call that PyTorch had made with the same buffers.
+    bumps_versions: bool = True
+
+    def forward(
+        self,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        running: Running | None,
+        activation: str = "none",
+    ) -> Sequence[Tensor]:
+        """y and the statistics. In training it updates `running`."""
+        compute = NORMS[self.kind].forward_kernel
+        if self.kind != "batch":
+            return compute(x, weight, bias, self.eps, activation)
+        if running and not self.training:
+            return compute(x, weight, bias, self.eps, activation, running.mean, running.variance)
+        y, statistics = compute(x, weight, bias, self.eps, activation, None, None)
+        if running and x.numel():
+            track_batch(statistics, *running, self.momentum)
+            if not is_watched():
+                changed = running if self.bumps_versions else running[2:]
+                increment_version([tensor for tensor in changed if tensor is not None])
+        elif running and running.batches is not None:
+            running.batches.add_(1)
+        return y, statistics
+
+    def backward(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        statistics: Tensor,
+        activation: str,
+        needs: Sequence[bool],
+    ) -> Grads:
+        """The gradients of x, the weight and the bias. Only an activation needs `bias`."""
+        compute = NORMS[self.kind].backward_kernel
+        if self.kind != "batch":
+            return compute(grad, x, weight, bias, statistics, self.eps, activation, needs)
+        return compute(
+            grad, x, weight, bias, statistics, self.eps, activation, needs, self.training
+        )
+
+    def jvp(
+        self,
+        dots: Sequence[Tensor | None],
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        statistics: Tensor,
+        activation: str = "none",
+    ) -> Tensor:
+        """The tangent of y from those of x, the weight and the bias, where None is zero."""
+        x_dot, weight_dot, bias_dot = dots
+        n, r, _ = _standardize(self, x, statistics)
+        z_dot = torch.zeros_like(n) if x_dot is None else _project(self, _rows(self, x_dot), n, r)
+        z_dot = _affine(z_dot, weight, bias_dot)
+        z_dot = z_dot if weight_dot is None else z_dot + n * weight_dot
+        return _like(self, _times_slope(z_dot, n, weight, bias, activation), x)
+
+
+# ---- The formulas. They work with the features last, where the parameters broadcast.
+
+
+def _rows(norm: Norm, x: Tensor) -> Tensor:
+    return widen(x.movedim(1, -1) if norm.kind == "batch" else x)
+
+
+def _like(norm: Norm, rows: Tensor, x: Tensor) -> Tensor:
+    """Undoes `_rows`. A Function's output could not be changed in place if it were a view."""
+    if norm.kind == "batch" and x.ndim > 2:
+        return rows.movedim(-1, 1).to(x.dtype).clone(memory_format=torch.contiguous_format)
+    return rows.to(x.dtype).contiguous()
+
+
+def _mean(norm: Norm, rows: Tensor) -> Tensor:
+    return checks.as_rows(rows).mean(0) if norm.kind == "batch" else rows.mean(-1, keepdim=True)
+
+
+def _standardize(norm: Norm, x: Tensor, fixed: Any) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """n, r and the other statistics. Training computes them anew, so that they have derivatives."""
+    d = _rows(norm, x)
+    others: list[Tensor] = []
+    if not norm.training:
+        return (d - fixed[MEAN]) * fixed[INVERSE_STD], fixed[INVERSE_STD], fixed[1:]
+    if norm.kind != "rms":
+        d = d - (mean := _mean(norm, d.detach()))
+        d = d - (rest := _mean(norm, d))
+        others += mean, rest
+    variance = _mean(norm, d * d)
+    if norm.kind == "batch":
+        count = prod(d.shape[:-1])
+        others.append(variance * count / (count - 1))
+    r = (variance + norm.eps).rsqrt()
+    return d * r, r, others
+
+
+def _affine(n: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    n = n if weight is None else n * weight
+    return n if bias is None else n + bias
+
+
+def _project(norm: Norm, h: Tensor, n: Tensor, r: Tensor) -> Tensor:
+    if norm.training:
+        h = (h if norm.kind == "rms" else h - _mean(norm, h)) - n * _mean(norm, h * n)
+    return h * r
+
+
+def _times_slope(
+    grad: Tensor, n: Tensor, weight: Tensor | None, bias: Tensor | None, activation: str
+) -> Tensor:
+    if activation == "none":
+        return grad
+    f, z = ACTIVATIONS[activation], _affine(n, weight, bias)
+    return f.backward_kernel(grad, z if f.backward_needs_input else f.forward_kernel(z))
+
+
+def forward_formula(
+    norm: Norm,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    activation: str,
+    fixed: Sequence[Tensor] = (),
+) -> list[Tensor]:
+    n, r, others = _standardize(norm, x, fixed)
+    z = _affine(n, weight, bias)
+    y = z if activation == "none" else ACTIVATIONS[activation].forward_kernel(z)
+    return [_like(norm, y, x), torch.stack([each.detach().flatten() for each in (r, *others)])]
+
+
+class _Tie(torch.autograd.Function):
+    """A value that requires grad if `other` does, without depending on it. PyTorch's bias gradient
+    does, so a penalty on it can be differentiated even when it is a constant.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, other: Tensor) -> Tensor:
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def backward_formula(
+    norm: Norm,
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    statistics: Tensor,
+    activation: str,
+    needs: Sequence[bool],
+) -> Grads:
+    n, r, _ = _standardize(norm, x, statistics)
+    g = _times_slope(_rows(norm, grad), n, weight, bias, activation)
+    dtype = n.dtype if weight is None else weight.dtype
+    grad_bias = checks.as_rows(g).sum(0).to(dtype) if needs[2] else None
+    if needs[2] and not is_watched() and checks.is_tracked(x):
+        grad_bias = _Tie.apply(grad_bias, x)
+    return (
+        _like(norm, _project(norm, _affine(g, weight, None), n, r), x) if needs[0] else None,
+        checks.as_rows(g * n).sum(0).to(dtype) if needs[1] else None,
+        grad_bias,
+    )
+
+
+def empty_results(x: Tensor, statistics: int, groups: int) -> list[Tensor]:
+    return [x.new_empty(x.shape), x.new_empty(statistics, groups, dtype=COMPUTE_DTYPE[x.dtype])]
+
+
+def empty_grads(x: Tensor, weight: Tensor | None, dim: int, needs: Sequence[bool]) -> Grads:
+    dtype = COMPUTE_DTYPE[x.dtype] if weight is None else weight.dtype
+    vectors = [x.new_empty(x.shape[dim], dtype=dtype) if need else None for need in needs[1:]]
+    return x.new_empty(x.shape) if needs[0] else None, *vectors
+
+
+@kernel(cpu=_C.track_batch)
+def track_batch(
+    statistics: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    batches: Tensor | None,
+    momentum: float | None,
+) -> None:
+    """Counts a batch, and moves the running statistics towards its own."""
+    share: Tensor | float = momentum or 0.0
+    if batches is not None:
+        batches.add_(1)
+        share = batches.to(statistics.dtype).reciprocal() if momentum is None else share
+    for running, latest in (mean, statistics[MEAN]), (variance, statistics[VARIANCE]):
+        running.copy_(widen(running) * (1 - share) + latest * share)
+
+
+class NormFunction(Function):
+    """A subclass sets the kind and the two kernels."""
+
+    returns_intermediates = True
+    kind: ClassVar[str]
+    forward_kernel: ClassVar[Kernel[..., list[Tensor]]]
+    backward_kernel: ClassVar[Kernel[..., Grads]]
+
+    def __init_subclass__(cls) -> None:
+        if "kind" in vars(cls):
+            NORMS[cls.kind] = cls
+        super().__init_subclass__()
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        running: Running | None,
+        norm: Norm,
+    ) -> tuple[Tensor, Tensor]:
+        y, statistics = norm.forward(x, weight, bias, running)
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(statistics)
+        ctx.save_for_backward(x, weight if ctx.needs_input_grad[0] else None, statistics)
+        ctx.norm = norm
+        return y, statistics
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> Grads:
+        x, weight, statistics = ctx.saved_tensors
+        needs = ctx.needs_input_grad[:3]
+        return *ctx.norm.backward(grad, x, weight, None, statistics, "none", needs), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, *dots: Tensor | None) -> tuple[Tensor, None]:
+        x, weight, statistics = ctx.saved_tensors
+        return ctx.norm.jvp(dots[:3], x, weight, None, statistics), None
+
+
+# ---- Checks.
+
+
+def are_features(input: object, dim: int, *vectors: object) -> bool:
+    """In one call: plain CPU tensors that nothing watches, which `check_vectors` would pass."""
+    return not is_watched() and _C.are_features(input, dim, *vectors)
+
+
+def is_for_twin(input: object, *vectors: object) -> bool:
+    """Exporters, nested and sharded tensors and per-sample weights know PyTorch's op by name."""
+    if is_recording_for_export() or getattr(input, "is_nested", False):
+        return True
+    tensors = [each for each in (input, *vectors) if not checks.is_irregular(each)]
+    return checks.is_distributed(*tensors) or any(map(checks.has_own_linear, tensors))
+
+
+def check_vectors(input: Tensor, shape: tuple[int, ...], **vectors: Tensor | None) -> None:
+    """They have one dtype: the input's, or float32 beside half precision."""
+    allowed = input.dtype, COMPUTE_DTYPE[input.dtype]
+    first = None
+    for name, vector in vectors.items():
+        if vector is None:
+            continue
+        checks.beside(name, vector, input)
+        if vector.shape != shape:
+            raise ValueError(f"{name} must have shape {shape}, got {tuple(vector.shape)}")
+        if vector.dtype not in allowed:
+            raise TypeError(f"{name} is {vector.dtype}, but input is {input.dtype}")
+        first = first or (name, vector.dtype)
+        if vector.dtype is not first[1]:
+            raise TypeError(f"{name} is {vector.dtype}, but {first[0]} is {first[1]}")
+
+
+def is_last_dimension(shape: Any, input: Tensor) -> bool:
+    return type(shape) in (tuple, list, torch.Size) and tuple(shape) == input.shape[-1:]
+
+
+def over_last_dimensions(
+    norm: Norm, input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    """Checks the arguments of LayerNorm or RMSNorm, and applies it to the dimensions as one."""
+    if not isinstance(shape, Sequence):
+        raise TypeError(f"normalized_shape must be a sequence, got {type(shape).__name__}")
+    shape = tuple(
+        size if isinstance(size, torch.SymInt) else as_integer("normalized_shape", size)
+        for size in shape
+    )
+    if not shape or input.shape[-len(shape) :] != shape:
+        raise ValueError(
+            f"normalized_shape must be the last dimensions of input, {tuple(input.shape)}, "
+            f"got {shape}"
+        )
+    if not input.is_cpu and autocast_dtype(input):
+        input = cast(input, torch.float32)
+        weight, bias = cast(weight, torch.float32), cast(bias, torch.float32)
+    check_vectors(input, shape, weight=weight, bias=bias)
+    if len(shape) == 1:
+        return run(NORMS[norm.kind], input, weight, bias, None, norm)
+    flat = [None if each is None else each.flatten(-len(shape)) for each in (input, weight, bias)]
+    return run(NORMS[norm.kind], *flat, None, norm).view(input.shape)

@@ -1,0 +1,82 @@
+"""Reads a norm layer, ours or its twin, for those who compute it without calling it."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from torchnn.core import checks
+from torchnn.core.internals import buffer, parameter, weight_and_bias
+from torchnn.core.norm import NORMS, Norm, Running, are_features, check_vectors
+from torchnn.core.run import run
+from torchnn.ops.batch_norm import check_batch
+from torchnn.ops.rms_norm import DEFAULT_EPS, savable
+
+
+class NormCall(NamedTuple):
+    """The arguments of a norm's Function, after the input."""
+
+    weight: Tensor | None
+    bias: Tensor | None
+    running: Running | None
+    norm: Norm
+
+    def apply(self, input: Tensor) -> Tensor:
+        function = NORMS[self.norm.kind]
+        input = savable(input, self.weight) if self.norm.kind == "rms" else input
+        if checks.are_alike(input):
+            return function.apply_directly(input, *self)
+        return run(function, input, *self)
+
+
+def batch_state(module: Any) -> tuple[Any, Any, Any, bool]:
+    """The running mean, variance and count that a BatchNorm uses now, and whether it trains."""
+    if module.training and not module.track_running_stats:
+        return None, None, None, True
+    mean, variance = buffer(module, "running_mean"), buffer(module, "running_var")
+    if module.training:
+        return mean, variance, buffer(module, "num_batches_tracked"), True
+    return mean, variance, None, mean is None and variance is None
+
+
+def _fit(input: Tensor, dim: int, *vectors: Tensor | None) -> bool:
+    if are_features(input, dim, *vectors):
+        return True
+    if not all(t is None or (checks.is_ordinary(t) and t.is_cpu) for t in (input, *vectors)):
+        return False
+    try:
+        check_vectors(input, (input.shape[dim],), **{str(i): t for i, t in enumerate(vectors)})
+    except (TypeError, ValueError, IndexError):
+        return False
+    return input.numel() > 0
+
+
+def describe(module: Any, input: Tensor) -> NormCall | None:
+    """What the module would compute, or None for a call that is off the CPU, unusual or wrong.
+
+    It changes nothing, and reads only the input's shape, dtype and device.
+    """
+    weight: Tensor | None
+    eps = module.eps
+    if isinstance(module, nn.BatchNorm1d):
+        weight, bias = weight_and_bias(module)
+        mean, variance, batches, training = batch_state(module)
+        if not _fit(input, 1, weight, bias, mean, variance) or input.ndim > 3:
+            return None
+        try:
+            running, momentum, eps = check_batch(
+                input, mean, variance, batches, training, module.momentum, eps
+            )
+        except (TypeError, ValueError):
+            return None
+        if running is None and batches is not None:
+            return None
+        is_ours = type(module) is not nn.BatchNorm1d
+        return NormCall(weight, bias, running, Norm("batch", eps, training, momentum, is_ours))
+    if isinstance(module, nn.LayerNorm):
+        kind, (weight, bias) = "layer", weight_and_bias(module)
+    else:
+        kind, weight, bias = "rms", parameter(module, "weight"), None
+    if not _fit(input, -1, weight, bias) or module.normalized_shape != input.shape[-1:]:
+        return None
+    eps = DEFAULT_EPS[input.dtype] if eps is None and kind == "rms" else eps
+    return NormCall(weight, bias, None, Norm(kind, eps)) if type(eps) is float else None
