@@ -1,7 +1,6 @@
 """What is measured: each op beside its peers, and the suites of shapes."""
 
 from collections.abc import Callable, Sequence
-from copy import deepcopy
 from functools import partial
 from itertools import pairwise
 from math import prod

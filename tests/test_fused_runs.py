@@ -141,9 +141,14 @@ def in_checkpoint(model, x):
 def test_a_hook_or_mode_may_come_or_go_between_the_passes_of_a_checkpoint(wrap):
     twin = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
     x, labels, results = leaf(8, 8), torch.arange(8), []
-    for model, criterion in map(wrap, deepcopy([twin, nn.CrossEntropyLoss()])), (twin, nn.CrossEntropyLoss()):
+    for model, criterion in (
+        map(wrap, deepcopy([twin, nn.CrossEntropyLoss()])),
+        (twin, nn.CrossEntropyLoss()),
+    ):
         with model[1].register_forward_hook(lambda *_: None):
-            loss = checkpoint(lambda x, m=model, c=criterion: c(m(x), labels), x, use_reentrant=False)
+            loss = checkpoint(
+                lambda x, m=model, c=criterion: c(m(x), labels), x, use_reentrant=False
+            )
         first = torch.autograd.grad(loss, model.parameters(), retain_graph=True)
         with FlopCounterMode(display=False):
             loss.backward()

@@ -4,14 +4,17 @@ from torch.fx import wrap
 
 from torchnn.ops.absolute_error import absolute_error
 from torchnn.ops.accuracy import accuracy
+from torchnn.ops.batch_norm import batch_norm
 from torchnn.ops.categorical_cross_entropy import categorical_cross_entropy
 from torchnn.ops.dense import dense
 from torchnn.ops.dense_cross_entropy import dense_cross_entropy
 from torchnn.ops.dropout import dropout
 from torchnn.ops.gelu import gelu
 from torchnn.ops.huber_error import huber_error
+from torchnn.ops.layer_norm import layer_norm
 from torchnn.ops.leaky_relu import leaky_relu
 from torchnn.ops.relu import relu
+from torchnn.ops.rms_norm import rms_norm
 from torchnn.ops.sigmoid import sigmoid
 from torchnn.ops.sigmoid_cross_entropy import sigmoid_cross_entropy
 from torchnn.ops.silu import silu
@@ -24,14 +27,17 @@ from torchnn.ops.tanh import tanh
 __all__ = [
     "absolute_error",
     "accuracy",
+    "batch_norm",
     "categorical_cross_entropy",
     "dense",
     "dense_cross_entropy",
     "dropout",
     "gelu",
     "huber_error",
+    "layer_norm",
     "leaky_relu",
     "relu",
+    "rms_norm",
     "sigmoid",
     "sigmoid_cross_entropy",
     "silu",

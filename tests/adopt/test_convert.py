@@ -4,12 +4,14 @@ import copy
 import io
 import pickle
 import weakref
+from functools import partial
 
 import pytest
 import torch
 from adoption import assert_same, is_ours, mlp
 from judge import leaf, needs_linear_loss
 from torch import nn
+from torch.nn.utils import prune
 
 import torchnn
 from torchnn import convert, explain, revert
@@ -243,11 +245,11 @@ def test_equal_blocks_share_one_compiled_graph():
 
 
 def test_what_a_module_held_when_it_was_converted_does_not_linger():
-    model = nn.Sequential(nn.utils.prune.identity(nn.Linear(3, 3), "weight"))
+    model = nn.Sequential(prune.identity(nn.Linear(3, 3), "weight"))
     model[0].unpicklable = lambda: None
     model.register_full_backward_hook(lambda *_: None)
     layer = torchnn.convert(model)[0]
-    nn.utils.prune.remove(layer, "weight")
+    prune.remove(layer, "weight")
     del layer.unpicklable
     for copied in copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)):
         torch.testing.assert_close(copied(torch.eye(3)), layer(torch.eye(3)))
@@ -258,7 +260,9 @@ def test_what_a_module_held_when_it_was_converted_does_not_linger():
     [torch.enable_grad, torch.inference_mode, partial(torch.autocast, "cpu", cache_enabled=False)],
     ids=["cached", "inference", "uncached"],
 )
-def test_a_weight_changed_inside_an_autocast_region_counts_where_pytorchs_does(always_pays, context):
+def test_a_weight_changed_inside_an_autocast_region_counts_where_pytorchs_does(
+    always_pays, context
+):
     def program(convert):
         layer, x = convert(nn.Linear(4, 4)), torch.randn(3, 4)
         with torch.autocast("cpu"), context():

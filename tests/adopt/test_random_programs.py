@@ -59,6 +59,9 @@ LAYERS = {
     "gelu, tanh": lambda n: nn.GELU("tanh"),
     "leaky relu": lambda n: nn.LeakyReLU(0.2),
     "leaky relu in place": lambda n: nn.LeakyReLU(0.2, True),
+    "layer norm": lambda n: nn.LayerNorm(n, 0.1),
+    "rms norm": lambda n: nn.RMSNorm(n, 0.1),
+    "batch norm": lambda n: nn.BatchNorm1d(n, 0.1),
     "scale in place": lambda n: Call("mul_", 2),
     "view": lambda n: Call("narrow", -1, 0, n),
     "transposed": lambda n: nn.Sequential(

@@ -20,6 +20,7 @@ from torchnn.core.extension import _C
 from torchnn.core.internals import buffer, has_function_mode, weight_and_bias
 from torchnn.core.kernel import PLAIN_TENSORS, check_storage
 from torchnn.core.options import loss_options
+from torchnn.norms import describe
 from torchnn.ops.dense import DenseFunction, foldable
 from torchnn.ops.dense_cross_entropy import checked_head
 from torchnn.ops.softmax_cross_entropy import checked_loss
@@ -38,6 +39,9 @@ FEWEST_FOR_SQUARED_ERROR = 1 << 17
 FEWEST_FOR_ABSOLUTE_ERROR = 1 << 17
 FEWEST_FOR_HUBER_ERROR = 1 << 17
 FEWEST_FOR_SIGMOID_LOSS = 1 << 14
+FEWEST_FOR_LAYER_NORM = 1 << 16
+FEWEST_FOR_RMS_NORM = 1
+FEWEST_FOR_BATCH_NORM = 1 << 16
 # Under torch.compile, autocast or a default device each of our calls costs far more, and then only
 # calls of this size gain.
 FEWEST_WITH_OVERHEAD = 1 << 20
@@ -128,6 +132,11 @@ def softmax(module: nn.Softmax, input: Tensor) -> Tensor:
     return F.softmax(input, -1) if is_last else NotImplemented
 
 
+def norm(module: nn.Module, input: Tensor) -> Tensor:
+    call = describe(module, input) if _pays(input) and input.is_contiguous() else None
+    return NotImplemented if call is None else call.apply(input)
+
+
 def elementwise_loss(
     ours: type[nn.Module], module: nn.Module, input: Tensor, target: Tensor
 ) -> Tensor:
@@ -210,6 +219,9 @@ RULES: dict[type, Rule] = {
     nn.L1Loss: Rule(partial(elementwise_loss, modules.AbsoluteError), FEWEST_FOR_ABSOLUTE_ERROR),
     nn.HuberLoss: Rule(partial(elementwise_loss, modules.HuberError), FEWEST_FOR_HUBER_ERROR),
     nn.BCEWithLogitsLoss: Rule(sigmoid_cross_entropy, FEWEST_FOR_SIGMOID_LOSS),
+    nn.LayerNorm: Rule(norm, FEWEST_FOR_LAYER_NORM),
+    nn.RMSNorm: Rule(norm, FEWEST_FOR_RMS_NORM),
+    nn.BatchNorm1d: Rule(norm, FEWEST_FOR_BATCH_NORM),
     nn.CrossEntropyLoss: Rule(cross_entropy, 0, "at any size"),
 }
 for _layer in ACTIVATION_LAYERS:

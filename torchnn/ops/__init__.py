@@ -7,14 +7,17 @@ that checks a user's arguments. A Function takes its arguments as that function 
 from torchnn.core.function import Function
 from torchnn.core.options import LossOptions
 from torchnn.ops.absolute_error import AbsoluteErrorFunction
+from torchnn.ops.batch_norm import BatchNormFunction
 from torchnn.ops.categorical_cross_entropy import CategoricalCrossEntropyFunction
 from torchnn.ops.dense import DenseFunction
 from torchnn.ops.dense_cross_entropy import DenseCrossEntropyFunction
 from torchnn.ops.dropout import DropoutFunction
 from torchnn.ops.gelu import GELUFunction, GELUTanhFunction
 from torchnn.ops.huber_error import HuberErrorFunction
+from torchnn.ops.layer_norm import LayerNormFunction
 from torchnn.ops.leaky_relu import LeakyReLUFunction
 from torchnn.ops.relu import ReLUFunction
+from torchnn.ops.rms_norm import RMSNormFunction
 from torchnn.ops.sequential import SequentialFunction
 from torchnn.ops.sigmoid import SigmoidFunction
 from torchnn.ops.sigmoid_cross_entropy import SigmoidCrossEntropyFunction
@@ -27,6 +30,7 @@ from torchnn.ops.tanh import TanhFunction
 
 __all__ = [
     "AbsoluteErrorFunction",
+    "BatchNormFunction",
     "CategoricalCrossEntropyFunction",
     "DenseCrossEntropyFunction",
     "DenseFunction",
@@ -35,8 +39,10 @@ __all__ = [
     "GELUFunction",
     "GELUTanhFunction",
     "HuberErrorFunction",
+    "LayerNormFunction",
     "LeakyReLUFunction",
     "LossOptions",
+    "RMSNormFunction",
     "ReLUFunction",
     "SequentialFunction",
     "SiLUFunction",
