@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from torchnn.core import checks
+from torchnn.core.chain import Call
 from torchnn.core.internals import buffer, parameter, weight_and_bias
 from torchnn.core.norm import NORMS, Norm, Running, are_features, check_vectors
 from torchnn.core.run import run
@@ -20,12 +21,15 @@ class NormCall(NamedTuple):
     running: Running | None
     norm: Norm
 
+    def call(self, input: Tensor, activation: str, is_private: bool) -> Call:
+        """`is_private` says that no user holds the input, and so none can change it."""
+        if self.norm.kind == "rms" and not is_private:
+            input = savable(input, self.weight)
+        return Call(NORMS[self.norm.kind], (input, *self, activation))
+
     def apply(self, input: Tensor) -> Tensor:
-        function = NORMS[self.norm.kind]
-        input = savable(input, self.weight) if self.norm.kind == "rms" else input
-        if checks.are_alike(input):
-            return function.apply_directly(input, *self)
-        return run(function, input, *self)
+        function, args, _ = self.call(input, "none", False)
+        return function.apply_directly(*args) if checks.are_alike(input) else run(function, *args)
 
 
 def batch_state(module: Any) -> tuple[Any, Any, Any, bool]:

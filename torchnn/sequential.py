@@ -5,14 +5,13 @@ norm with its activation, a dropout, or an activation by itself.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, is_grad_enabled, nn
 
 from torchnn import modules, norms
 from torchnn.core import checks
-from torchnn.core.chain import Chain
-from torchnn.core.function import Function
+from torchnn.core.chain import Call, Chain
 from torchnn.core.internals import (
     has_global_hooks,
     is_checkpointing,
@@ -34,13 +33,7 @@ Policy = Callable[[Tensor, Sequence[Tensor | None]], bool]
 Stage = tuple[str, list[Any], list[str], list[Tensor | None]]
 
 
-class Call(NamedTuple):
-    function: type[Function]
-    args: Sequence[object]
-    input_at: int = 0
-
-
-def _call_for(stage: Stage, x: Tensor) -> Call | None:
+def _call_for(stage: Stage, x: Tensor, is_private: bool) -> Call | None:
     """The Function that computes a stage, or None if anything about it is unusual."""
     kind, [layer, *_], activations, parameters = stage
     if kind == "dense":
@@ -51,7 +44,7 @@ def _call_for(stage: Stage, x: Tensor) -> Call | None:
         return None
     if kind == "norm":
         norm = norms.describe(layer, x)
-        return norm and Call(*norm.call(x, activations[0]))
+        return norm.call(x, activations[0], is_private) if norm else None
     if not checks.are_alike(x):
         return None
     if kind == "dropout":
@@ -68,12 +61,12 @@ def _compute(x: Tensor, stages: list[Stage], policy: Policy | None) -> Tensor:
             args = tuple(activations), foldable(x), *parameters
             call, is_plain = (SequentialFunction, args, 1), True
         else:
-            call = _call_for(stage, x) if is_chosen else None  # type: ignore[assignment]
+            call = _call_for(stage, x, bool(chain)) if is_chosen else None  # type: ignore[assignment]
             is_plain = bool(call) and checks.are_plain(*call[1])
         if chain and not (is_plain and call[1][call[2]] is x):
             # Whatever is done to x next must be done to the tensor that has its history.
             x, chain = chain.finish(), None
-            call = call and _call_for(stage, x)  # type: ignore[assignment]
+            call = call and _call_for(stage, x, False)  # type: ignore[assignment]
 
         if not call:
             for layer in layers:  # which know best what to make of anything unusual

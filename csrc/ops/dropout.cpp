@@ -22,8 +22,8 @@ class DropoutMask {
   // The factors of kLanes elements. `index` is a multiple of kLanes.
   TORCHNN_INLINE Vec operator()(Index index) const {
     Counters h = lanes_ + (std::uint32_t(index) + first_key_);
-    h = (h ^ h >> 16) * 0x7feb352d;
-    h = ((h ^ h >> 15) + (second_key_ + std::uint32_t(index >> 32))) * 0x6c8e9cf5;
+    h = (h ^ h >> 16) * 0x7feb352d + (second_key_ + std::uint32_t(index >> 32));
+    h = (h ^ h >> 15) * 0x6c8e9cf5;
     h = (h ^ h >> 15) * 0x2c1b3c6d;
     const SignedCounters draws = SignedCounters(h >> 2);
     return __builtin_convertvector(draws >= threshold_, Ints) ? scale_ : Vec{};

@@ -173,7 +173,7 @@ class Mine(nn.Linear):
     "module",
     [
         Mine(2, 2),
-        nn.LazyLinear(2),
+        nn.LazyConv1d(1, 1),
         nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)),
         nn.Conv2d(1, 1, 1),
         torchnn.Dense(2, 2),

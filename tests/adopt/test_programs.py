@@ -169,7 +169,7 @@ def test_per_sample_gradients():
 @pytest.mark.parametrize("hooked", [False, True])
 def test_transformer_encoder(hooked):
     def program(convert):
-        layer = nn.TransformerEncoderLayer(16, 2, 32, activation=nn.ReLU(), batch_first=True)
+        layer = nn.TransformerEncoderLayer(16, 2, 32, 0.0, activation=nn.ReLU(), batch_first=True)
         model, x = convert(nn.TransformerEncoder(layer, 2)), torch.randn(3, 5, 16)
         if hooked:  # which leaves the fused inference path, and hands the layers nested tensors
             model.layers[1].linear1.register_forward_hook(lambda *_: None)
@@ -186,6 +186,7 @@ def test_distilbert():
 
     def program(convert):
         config = DistilBertConfig(vocab_size=50, dim=16, n_layers=2, n_heads=2, hidden_dim=32)
+        config.dropout = config.attention_dropout = config.seq_classif_dropout = 0.0
         model = convert(DistilBertForSequenceClassification(config))
         loss = model(torch.randint(50, (3, 7)), labels=torch.tensor([0, 1, 1])).loss
         return loss, torch.autograd.grad(loss, model.parameters())

@@ -125,20 +125,14 @@ def test_a_fused_sigmoid_keeps_denormals(instruction_set, dtype):
     assert_keeps_denormals(model(x[:, None])[:, 0], x.double().exp())
 
 
-def test_other_children_run_between_stretches():
+def test_other_children_are_called_between_runs():
     twin = nn.Sequential(
-        *[nn.ReLU(), nn.Linear(4, 8), nn.ReLU(inplace=True), nn.Linear(8, 8), nn.LayerNorm(8)],
+        *[nn.ReLU(), nn.Linear(4, 8), nn.ReLU(inplace=True), nn.Linear(8, 8), nn.Softplus()],
         *[nn.Linear(8, 3), nn.ReLU(), nn.Sigmoid()],
     )
     check_network(twin, leaf(6, 4))
     output = as_ours(twin)(leaf(6, 4))
-    assert nodes(output) == [
-        "Sigmoid",
-        "Sequential",
-        "LayerNorm",
-        "Sequential",
-        "ReLU",
-    ]
+    assert nodes(output) == ["Chain", "SoftplusBackward0", "Sequential", "ReLU"]
 
 
 def test_it_is_a_sequential():

@@ -4,8 +4,9 @@ Each node costs the engine about as much as a small kernel takes. The Functions 
 do, but on a `ctx` of ours, and one node then saves what they all saved.
 """
 
+from collections.abc import Sequence
 from copy import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,11 +22,17 @@ def add(a: Tensor | None, b: Tensor | None) -> Tensor | None:
     return b if a is None else a if b is None else a + b
 
 
+class Call(NamedTuple):
+    function: type[Function]
+    args: Sequence[object]
+    input_at: int = 0  # which argument is the output of the Function before
+
+
 class Link(FunctionCtx):
     """The `ctx` of one Function in a chain."""
 
     function: type[Function]
-    input_at: int  # which of its arguments is the output of the Function before
+    input_at: int
     output_count: int
     saved_count: int
     needs_input_grad: tuple[bool, ...]
@@ -33,6 +40,9 @@ class Link(FunctionCtx):
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         self.saved_tensors = tensors
+
+    def mark_non_differentiable(self, *tensors: Tensor) -> None:
+        """Only its own Function sees such an intermediate, and that ignores its gradient."""
 
 
 class Chain:

@@ -26,6 +26,7 @@ from torch.autograd.graph import increment_version
 from torchnn.core import checks
 from torchnn.core.activation import ACTIVATIONS
 from torchnn.core.autocast import autocast_dtype, cast
+from torchnn.core.chain import add
 from torchnn.core.dtypes import COMPUTE_DTYPE, widen
 from torchnn.core.extension import _C
 from torchnn.core.function import Function
@@ -275,24 +276,34 @@ class NormFunction(Function):
         bias: Tensor | None,
         running: Running | None,
         norm: Norm,
-    ) -> tuple[Tensor, Tensor]:
-        y, statistics = norm.forward(x, weight, bias, running)
+        activation: str = "none",
+    ) -> tuple[Tensor, ...]:
+        y, statistics = norm.forward(x, weight, bias, running, activation)
+        needs, is_activated = ctx.needs_input_grad, activation != "none"
+        # An activation's slope needs the bias. PyTorch lets that change before backward, so a copy
+        # is saved. Whatever gradient a second derivative sends to the copy is the bias's.
+        copies = [bias.clone()] if bias is not None and is_activated and True in needs else []
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(statistics)
-        ctx.save_for_backward(x, weight if ctx.needs_input_grad[0] else None, statistics)
-        ctx.norm = norm
-        return y, statistics
+        ctx.save_for_backward(x, weight if needs[0] or is_activated else None, statistics, *copies)
+        ctx.norm, ctx.activation = norm, activation
+        return y, statistics, *copies
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> Grads:
-        x, weight, statistics = ctx.saved_tensors
-        needs = ctx.needs_input_grad[:3]
-        return *ctx.norm.backward(grad, x, weight, None, statistics, "none", needs), None, None
+    def backward(
+        ctx: Any, grad: Tensor | None, _: None = None, grad_copy: Tensor | None = None
+    ) -> Grads:
+        x, weight, statistics, bias = (*ctx.saved_tensors, None)[:4]
+        needs, grads = ctx.needs_input_grad[:3], (None,) * 3
+        if grad is not None:
+            grads = ctx.norm.backward(grad, x, weight, bias, statistics, ctx.activation, needs)
+        return *grads[:2], add(grads[2], grad_copy) if needs[2] else None, None, None, None
 
     @staticmethod
-    def jvp(ctx: Any, *dots: Tensor | None) -> tuple[Tensor, None]:
-        x, weight, statistics = ctx.saved_tensors
-        return ctx.norm.jvp(dots[:3], x, weight, None, statistics), None
+    def jvp(ctx: Any, *dots: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, weight, statistics, bias = (*ctx.saved_tensors, None)[:4]
+        y_dot = ctx.norm.jvp(dots[:3], x, weight, bias, statistics, ctx.activation)
+        return (y_dot, None) if bias is None else (y_dot, None, dots[2])
 
 
 # ---- Checks.

@@ -30,8 +30,8 @@ def _draws(index: Tensor, key: Tensor) -> Tensor:
     """30 random bits for each index: three rounds of xor-shift and multiply, on 32-bit words."""
     word = 0xFFFFFFFF
     h = (index + key[0]) & word
-    h = (h ^ h >> 16) * 0x7FEB352D & word
-    h = ((h ^ h >> 15) + key[1] + (index >> 32) & word) * 0x6C8E9CF5 & word
+    h = ((h ^ h >> 16) * 0x7FEB352D + key[1] + (index >> 32)) & word
+    h = (h ^ h >> 15) * 0x6C8E9CF5 & word
     h = (h ^ h >> 15) * 0x2C1B3C6D & word
     return h >> 2
 
