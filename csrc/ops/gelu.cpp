@@ -14,19 +14,18 @@ struct Gelu : ActivationDefaults {
   static constexpr BackwardReads kReads = BackwardReads::input;
 
   TORCHNN_INLINE static Vec forward(Vec x) {
-    const Vec a = bounded_abs(x), tail = bell(a) * tail_ratio(a);
+    const Vec tail = bell(x) * tail_ratio(bounded_abs(x));
     return x * (x < 0 ? tail : 1 - tail);
   }
   TORCHNN_INLINE static Vec backward(Vec grad, Vec x) {
     constexpr Real kDensityRatio = Real(0.7978845608028654);  // sqrt(2 / pi)
-    const Vec a = bounded_abs(x);
-    const Vec slope_on_left = bell(a) * (tail_ratio(a) + kDensityRatio * minus_abs(x));
+    const Vec slope_on_left = bell(x) * (tail_ratio(bounded_abs(x)) + kDensityRatio * minus_abs(x));
     return grad * (x < 0 ? slope_on_left : 1 - slope_on_left);
   }
 
-  // e^(-a^2 / 2) / 2.
-  TORCHNN_INLINE static Vec bell(Vec a) {
-    const Exponential e = split_exp<-1>(Real(-0.5) * a * a);
+  // e^(-x^2 / 2) / 2.
+  TORCHNN_INLINE static Vec bell(Vec x) {
+    const Exponential e = split_exp<-1>(Real(-0.5) * x * x);
     return e.power * (e.r * e.slope + 1);
   }
 
