@@ -30,10 +30,11 @@ ALWAYS_PAYS = False
 # microseconds more than a built-in op, and the kernel must win that back.
 FEWEST_FOR_ACTIVATION = 1 << 19
 FEWEST_FOR_RELU = 1 << 23  # it has no arithmetic to win with, only page faults
+FEWEST_FOR_GELU = 1 << 16
 FEWEST_FOR_SOFTMAX = 1 << 18
 FEWEST_FOR_SQUARED_ERROR = 1 << 17
-FEWEST_FOR_ABSOLUTE_ERROR = 1 << 17
-FEWEST_FOR_HUBER_ERROR = 1 << 17
+FEWEST_FOR_ABSOLUTE_ERROR = 1 << 13
+FEWEST_FOR_HUBER_ERROR = 1 << 16
 FEWEST_FOR_SIGMOID_LOSS = 1 << 14
 FEWEST_MULTIPLY_ADDS = 1 << 20  # for a Linear by itself
 # Under torch.compile, autocast or a default device each of our calls costs far more, and then only
@@ -185,10 +186,11 @@ RULES: dict[type, Rule] = {
     nn.BCEWithLogitsLoss: Rule(sigmoid_cross_entropy, FEWEST_FOR_SIGMOID_LOSS),
     nn.CrossEntropyLoss: Rule(cross_entropy, 0, "at any size"),
 }
+_FEWEST = {nn.ReLU: FEWEST_FOR_RELU, nn.LeakyReLU: FEWEST_FOR_RELU, nn.GELU: FEWEST_FOR_GELU}
 for _layer in ACTIVATION_LAYERS:
     RULES[_layer.__base__] = Rule(
         partial(activation, _layer),
-        FEWEST_FOR_RELU if _layer.fuses_as == "relu" else FEWEST_FOR_ACTIVATION,
+        _FEWEST.get(_layer.__base__, FEWEST_FOR_ACTIVATION),
         "after a Linear in a Sequential, or",
     )
 if hasattr(nn, "LinearCrossEntropyLoss"):  # from torch 2.13
