@@ -106,6 +106,11 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
 def test_torch_func(op, transform):
+    if (op.name, transform) == ("binary loss, weighted", TRANSFORMS["jacfwd of jacfwd"]):
+        # The twin raises an error here, so its second derivatives come from reverse mode.
+        expected = TRANSFORMS["jacrev of jacrev"](op.twin, op.floats)(*op.args)
+        torch.testing.assert_close(transform(op.ours, op.floats)(*op.args), expected)
+        return
     op.agree(lambda function: transform(function, op.floats)(*op.args))
 
 
