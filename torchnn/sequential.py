@@ -88,7 +88,7 @@ def call_fused(layers: Iterable[nn.Module], x: Tensor, policy: Policy | None = N
     is_training = False
     while pending:
         layer: Any = pending.pop()
-        kind, forward, fuses_as = _FUSIBLE.get(type(layer), ("", None, ""))
+        kind, forward, fuses_as = FUSIBLE.get(type(layer), ("", None, ""))
         if not (kind and may_fuse) or type(layer).forward is not forward or is_customized(layer):
             pass
         elif kind == "dense":
@@ -147,7 +147,7 @@ _KINDS: dict[Any, str] = {
     **dict.fromkeys(ACTIVATION_LAYERS, "activation"),
 }
 # For our layers and their twins: the kind, the `forward` that it must still have, and `fuses_as`.
-_FUSIBLE: dict[type, tuple[str, object, Any]] = {
+FUSIBLE: dict[type, tuple[str, object, Any]] = {
     layer: (kind, layer.forward, getattr(ours, "fuses_as", ""))
     for ours, kind in _KINDS.items()
     for layer in (ours, ours.__base__)

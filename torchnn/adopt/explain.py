@@ -7,8 +7,9 @@ from torch import nn
 
 from torchnn.adopt.convert import has_foreign_forward, modules_of
 from torchnn.adopt.forward import conversion_of, kind_of
-from torchnn.adopt.rules import RULES
+from torchnn.adopt.rules import FEWEST, RULES
 from torchnn.core import checks, product
+from torchnn.sequential import FUSIBLE
 
 
 def explain(model: nn.Module) -> str:
@@ -39,8 +40,14 @@ def _outcome(module: nn.Module) -> str:
         return f"left: {reason}"
     if kind is nn.Linear and product.limits[module.weight.dtype] < product.ANY_PRODUCT:  # type: ignore[index]
         return "sped up: small products only, as PyTorch's large ones are as fast on this processor"
-    _, fewest, when = RULES[kind]
-    return " ".join(filter(None, ["sped up:", when, f"from {fewest:,} elements" * bool(fewest)]))
+    if kind is nn.Sequential:
+        return "sped up: fuses each run of Linear, norm, activation and dropout"
+    if kind not in FEWEST:
+        return "sped up"
+    where = "in a Sequential, or " * (kind in FUSIBLE) + "along the last dimension, " * (
+        kind is nn.Softmax
+    )
+    return f"sped up: {where}from {FEWEST[kind]:,} elements"
 
 
 def _reason_to_leave(module: nn.Module) -> str:

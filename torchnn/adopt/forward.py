@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn  # noqa: F401  TorchScript looks here for the names in a twin's source
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from torchnn.adopt.rules import RULES, Rule, is_large_enough
+from torchnn.adopt.rules import FEWEST, RULES, is_large_enough
 from torchnn.core import internals
 
 # Some profilers and quantizers replace these functions. They must go on seeing every call.
@@ -39,8 +39,8 @@ def is_observed() -> bool:
     )
 
 
-def _make_forward(kind: Any, rule: Rule) -> Callable[..., Any]:
-    original = kind.forward
+def _make_forward(kind: Any, rule: Callable[..., Tensor]) -> Callable[..., Any]:
+    original, fewest = kind.forward, FEWEST.get(kind, 0)
     names = list(signature(original).parameters)[1:]
 
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -60,11 +60,11 @@ def _make_forward(kind: Any, rule: Rule) -> Callable[..., Any]:
             and kind.forward is original
             and len(args) == len(names)
             and not kwargs
-            and (not rule.fewest or is_large_enough(args[0], rule.fewest))
+            and (not fewest or is_large_enough(args[0], fewest))
             and not any(self.backward_hooks)
             and not is_observed()
         ):
-            result = rule.compute(module, *args)
+            result = rule(module, *args)
             if result is not NotImplemented:
                 return result
         return type(module).forward(module, *args, **kwargs)

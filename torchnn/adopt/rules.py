@@ -7,7 +7,7 @@ refused or not be faster, it returns NotImplemented, and the module's own `forwa
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,17 +31,20 @@ ALWAYS_PAYS = False
 
 # The fewest elements from which ours is faster. A Function written in Python costs several
 # microseconds more than a built-in op, and the kernel must win that back.
-FEWEST_FOR_ACTIVATION = 1 << 18
-FEWEST_FOR_RELU = 1 << 23  # it has no arithmetic to win with, only page faults
-FEWEST_FOR_DROPOUT = 1 << 12
-FEWEST_FOR_SOFTMAX = 1 << 18
-FEWEST_FOR_SQUARED_ERROR = 1 << 17
-FEWEST_FOR_ABSOLUTE_ERROR = 1 << 17
-FEWEST_FOR_HUBER_ERROR = 1 << 17
-FEWEST_FOR_SIGMOID_LOSS = 1 << 14
-FEWEST_FOR_LAYER_NORM = 1 << 16
-FEWEST_FOR_RMS_NORM = 1
-FEWEST_FOR_BATCH_NORM = 1 << 16
+FEWEST: dict[type, int] = {
+    nn.ReLU: 1 << 23,  # it has no arithmetic to win with, only page faults
+    nn.LeakyReLU: 1 << 23,
+    nn.GELU: 1 << 16,
+    nn.Dropout: 1 << 12,
+    nn.Softmax: 1 << 18,
+    nn.LayerNorm: 1 << 16,
+    nn.BatchNorm1d: 1 << 16,
+    nn.MSELoss: 1 << 17,
+    nn.L1Loss: 1 << 13,
+    nn.HuberLoss: 1 << 16,
+    nn.BCEWithLogitsLoss: 1 << 14,
+}
+FEWEST_FOR_OTHER_ACTIVATIONS = 1 << 18
 # Under torch.compile, autocast or a default device each of our calls costs far more, and then only
 # calls of this size gain.
 FEWEST_WITH_OVERHEAD = 1 << 20
@@ -204,31 +207,22 @@ def linear_cross_entropy(module: Any, input: Tensor, target: Tensor) -> Tensor:
     return _unless_refused(checked_head, module, -100 if index is None else index, tensors, False)
 
 
-class Rule(NamedTuple):
-    compute: Callable[..., Tensor]
-    fewest: int = 0  # elements of the input, below which `compute` is not even asked
-    when: str = ""  # for `explain`
-
-
-RULES: dict[type, Rule] = {
-    nn.Linear: Rule(linear, 0, "at any size"),
-    nn.Sequential: Rule(sequential, 0, "fuses each run of Linear, norm, activation and dropout"),
-    nn.Dropout: Rule(dropout, FEWEST_FOR_DROPOUT, "in a Sequential, or"),
-    nn.Softmax: Rule(softmax, FEWEST_FOR_SOFTMAX, "along the last dimension,"),
-    nn.MSELoss: Rule(partial(elementwise_loss, modules.SquaredError), FEWEST_FOR_SQUARED_ERROR),
-    nn.L1Loss: Rule(partial(elementwise_loss, modules.AbsoluteError), FEWEST_FOR_ABSOLUTE_ERROR),
-    nn.HuberLoss: Rule(partial(elementwise_loss, modules.HuberError), FEWEST_FOR_HUBER_ERROR),
-    nn.BCEWithLogitsLoss: Rule(sigmoid_cross_entropy, FEWEST_FOR_SIGMOID_LOSS),
-    nn.LayerNorm: Rule(norm, FEWEST_FOR_LAYER_NORM),
-    nn.RMSNorm: Rule(norm, FEWEST_FOR_RMS_NORM),
-    nn.BatchNorm1d: Rule(norm, FEWEST_FOR_BATCH_NORM),
-    nn.CrossEntropyLoss: Rule(cross_entropy, 0, "at any size"),
+RULES: dict[type, Callable[..., Tensor]] = {
+    nn.Linear: linear,
+    nn.Sequential: sequential,
+    nn.Dropout: dropout,
+    nn.Softmax: softmax,
+    nn.LayerNorm: norm,
+    nn.RMSNorm: norm,
+    nn.BatchNorm1d: norm,
+    nn.MSELoss: partial(elementwise_loss, modules.SquaredError),
+    nn.L1Loss: partial(elementwise_loss, modules.AbsoluteError),
+    nn.HuberLoss: partial(elementwise_loss, modules.HuberError),
+    nn.BCEWithLogitsLoss: sigmoid_cross_entropy,
+    nn.CrossEntropyLoss: cross_entropy,
 }
 for _layer in ACTIVATION_LAYERS:
-    RULES[_layer.__base__] = Rule(
-        partial(activation, _layer),
-        FEWEST_FOR_RELU if _layer.fuses_as == "relu" else FEWEST_FOR_ACTIVATION,
-        "in a Sequential, or",
-    )
+    RULES[_layer.__base__] = partial(activation, _layer)
+    FEWEST.setdefault(_layer.__base__, FEWEST_FOR_OTHER_ACTIVATIONS)
 if hasattr(nn, "LinearCrossEntropyLoss"):  # from torch 2.13
-    RULES[nn.LinearCrossEntropyLoss] = Rule(linear_cross_entropy, 0, "never holds large logits")
+    RULES[nn.LinearCrossEntropyLoss] = linear_cross_entropy
