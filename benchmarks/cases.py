@@ -162,6 +162,20 @@ def unary(
     return Case(f"{op} {name}", peers, dtype, traffic=5 * prod(shape) * dtype.itemsize)
 
 
+def norm(layer: str, shape: Sequence[int], dtype: torch.dtype = float32, *, device: str) -> Case:
+    def peers() -> Peers:
+        x = _random(shape, dtype, device)
+        ours, twin = (
+            getattr(each, layer)(shape[1], device=device, dtype=dtype) for each in (torchnn, nn)
+        )
+        for name, parameter in twin.named_parameters():
+            setattr(ours, name, parameter)
+        return _peers(ours, None, twin, (x,), [x, *twin.parameters()])
+
+    traffic = 5 * prod(shape) * dtype.itemsize
+    return Case(f"{layer} {_name(shape, dtype)}", peers, dtype, traffic=traffic)
+
+
 def dense(
     shape: Sequence[int],
     dtype: torch.dtype = float32,
@@ -353,6 +367,15 @@ def suites(device: str) -> dict[str, list[Case]]:
         ),
         "elementwise": each(
             unary, [(op, size) for op in ("relu", "sigmoid", "squared_error") for size in sizes]
+        ),
+        "norm": each(
+            norm,
+            [
+                (layer, *spec)
+                for layer in ("LayerNorm", "RMSNorm", "BatchNorm1d")
+                for spec in [((800, 128),), ((256, 512),), ((1024, 512),), ((1024, 768), bfloat16)]
+            ]
+            + [("BatchNorm1d", (32, 64, 256))],
         ),
         "dense": each(dense, [(shape,) for shape in products])
         + each(

@@ -1,12 +1,13 @@
 """Reads a norm layer, ours or its twin, for those who compute it without calling it."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from torchnn.core import checks
 from torchnn.core.internals import buffer, parameter, weight_and_bias
-from torchnn.core.norm import NORMS, Norm, Running, are_features, check_vectors
+from torchnn.core.norm import NORMS, Norm, Running, check_vectors
 from torchnn.core.run import run
 from torchnn.ops.batch_norm import check_batch
 from torchnn.ops.rms_norm import DEFAULT_EPS, savable
@@ -38,16 +39,18 @@ def batch_state(module: Any) -> tuple[Any, Any, Any, bool]:
     return mean, variance, None, mean is None and variance is None
 
 
-def _fit(input: Tensor, dim: int, *vectors: Tensor | None) -> bool:
-    if are_features(input, dim, *vectors):
+def _fit(input: Tensor, shape: Sequence[int] | None, *vectors: Tensor | None) -> bool:
+    """`shape` is the normalized one, or None for BatchNorm."""
+    if checks.are_features(input, shape, *vectors):
         return True
     if not all(t is None or (checks.is_ordinary(t) and t.is_cpu) for t in (input, *vectors)):
         return False
     try:
-        check_vectors(input, (input.shape[dim],), **{str(i): t for i, t in enumerate(vectors)})
+        features = (input.shape[1 if shape is None else -1],)
+        check_vectors(input, features, **{str(i): t for i, t in enumerate(vectors)})
     except (TypeError, ValueError, IndexError):
         return False
-    return input.numel() > 0
+    return input.numel() > 0 and (shape is None or tuple(shape) == features)
 
 
 def describe(module: Any, input: Tensor) -> NormCall | None:
@@ -60,7 +63,7 @@ def describe(module: Any, input: Tensor) -> NormCall | None:
     if isinstance(module, nn.BatchNorm1d):
         weight, bias = weight_and_bias(module)
         mean, variance, batches, training = batch_state(module)
-        if not _fit(input, 1, weight, bias, mean, variance) or input.ndim > 3:
+        if not _fit(input, None, weight, bias, mean, variance) or input.ndim > 3:
             return None
         try:
             running, momentum, eps = check_batch(
@@ -76,7 +79,7 @@ def describe(module: Any, input: Tensor) -> NormCall | None:
         kind, (weight, bias) = "layer", weight_and_bias(module)
     else:
         kind, weight, bias = "rms", parameter(module, "weight"), None
-    if not _fit(input, -1, weight, bias) or module.normalized_shape != input.shape[-1:]:
+    if not _fit(input, module.normalized_shape, weight, bias):
         return None
     eps = DEFAULT_EPS[input.dtype] if eps is None and kind == "rms" else eps
     return NormCall(weight, bias, None, Norm(kind, eps)) if type(eps) is float else None

@@ -1,5 +1,5 @@
 // What the norms share. Each computes y = f(n w + b), where n = (x - mean) * inverse_std and f is
-// an activation or none. Features are columns, so w and b have one number for each column.
+// an activation or none.
 #pragma once
 
 #include <cmath>
@@ -12,6 +12,10 @@ TORCHNN_BEGIN_KERNELS
 // The rows of `statistics`. A float near 1e4 is off by up to 5e-4, which would show in every n, so
 // the mean is kept as a sum of two. RMSNorm has the first row only, and only BatchNorm the last.
 enum Statistic { kInverseStd, kMean, kMeanRest, kVariance };
+
+// A variance is a mean square about a guess, less the square of the guess's error. If that square
+// is more than this many variances, too many digits have cancelled, and the sums are taken again.
+constexpr Real kMostCancellation = 2;
 
 // Rows of whole vectors on the heap, each on a cache line of its own. They start uninitialised.
 class Table : public Tile {
@@ -35,16 +39,50 @@ class Table : public Tile {
   std::unique_ptr<Real[]> memory_;
 };
 
+// What a pass adds up, over all the matrices of a stack.
+enum class Sums { none, of_columns, of_rows };
+
 // A few whole rows, which stay in cache while a kernel passes over them.
 struct Slab {
   Index group, row, rows, cols;
   Real* scratch[3];  // each has room for the slab
-  Real* sums[2];     // the kernel adds its terms of two column sums to these
+  Real* sums[2];     // the kernel adds its terms to these, at the column or the row
 
   Matrix of(const Stack& stack) const { return stack[group].block(row, 0, rows, cols); }
 };
 
 TORCHNN_INLINE void add_to(Real* sum, Vec term) { store(sum, load(sum) + term); }
+
+struct TwoVecs {
+  Vec first, second;
+};
+
+// The sums over a row of the two terms that `terms(col)` gives.
+template <class Terms>
+TORCHNN_INLINE std::array<Real, 2> row_sums(Index cols, const Terms terms) {
+  constexpr Index kRun = 32 * kLanes;
+  const Index whole = cols & -kLanes;
+  CompensatedSum<Vec> first, second;
+  for (Index c = 0; c < whole;) {
+    TwoVecs even{}, odd{};  // two of each, so that an addition need not wait for the last one
+    const Index stop = std::min(whole, c + kRun);
+    for (; c + kLanes < stop; c += 2 * kLanes) {
+      const TwoVecs a = terms(c), b = terms(c + kLanes);
+      even.first += a.first, even.second += a.second, odd.first += b.first, odd.second += b.second;
+    }
+    if (c < stop) {
+      const TwoVecs a = terms(c);
+      even.first += a.first, even.second += a.second, c += kLanes;
+    }
+    first.add(even.first + odd.first), second.add(even.second + odd.second);
+  }
+  if (whole < cols) {
+    const TwoVecs a = terms(whole);
+    const Ints present = first_lanes(cols - whole);
+    first.total += present ? a.first : Vec{}, second.total += present ? a.second : Vec{};
+  }
+  return {sum_lanes(first.total)[0], sum_lanes(second.total)[0]};
+}
 
 inline void carry_row(Real* total, Real* recent, Index cols) {
   for (Index c = 0; c < cols; c += kLanes) {
@@ -56,17 +94,20 @@ inline void carry_row(Real* total, Real* recent, Index cols) {
 
 // Threads take bands of slabs. The bands depend on the shape alone and their sums are added in
 // order, so the sums do not depend on the number of threads.
-TORCHNN_NOINLINE inline Table run_slabs(const Stack& x, bool has_sums, const void* function,
+TORCHNN_NOINLINE inline Table run_slabs(const Stack& x, Sums sums, const void* function,
                                         void (*call)(const void*, const Slab&)) {
-  constexpr Index kRun = 32, kMostBands = 32;  // a run of rows is added plainly
+  constexpr Index kRun = 32, kMostBands = 32;  // a run of terms is added plainly
   const Index rows = x.first.rows, cols = x.first.cols, width = padded(cols);
   const Index fitting = std::clamp<Index>(kTileSize / width, 1, kRun);
   // Columns that are contiguous in memory are transposed in squares.
   const Index height = std::min(rows, x.first.col_stride == 1 ? fitting : padded(fitting));
   const Index down = ceil_div(rows, height), slabs = down * x.count;
   Index band = ceil_div(kMapGrain, height * width);
-  if (has_sums) band = std::max({band, ceil_div(slabs, kMostBands), kRun / 2 / height});
-  const Index bands = ceil_div(slabs, band), summed = has_sums ? cols : 0;
+  if (sums != Sums::none) band = std::max({band, ceil_div(slabs, kMostBands), kRun / 2 / height});
+  Index bands = ceil_div(slabs, band);
+  if (bands > 2)
+    bands = std::min(slabs, round_up(bands, 4));  // which two or four threads share evenly
+  const Index summed = sums == Sums::none ? 0 : sums == Sums::of_rows ? rows : cols;
 
   Table totals(2 * bands, summed);
   const Index both = 2 * totals.pitch;
@@ -75,12 +116,13 @@ TORCHNN_NOINLINE inline Table run_slabs(const Stack& x, bool has_sums, const voi
     Slab slab{0, 0, 0, cols, {scratch[0], scratch[1], scratch[2]}, {recent[0], recent[1]}};
     for (Index b = begin; b < end; ++b) {
       std::fill_n(totals[2 * b], both, 0), std::fill_n(recent[0], both, 0);
-      const Index stop = std::min(slabs, (b + 1) * band);
-      for (Index i = b * band, pending = 0; i < stop; ++i) {
+      const Index stop = (b + 1) * slabs / bands;
+      for (Index i = b * slabs / bands, pending = 0; i < stop; ++i) {
         slab.group = i / down, slab.row = i % down * height;
         slab.rows = std::min(height, rows - slab.row);
         call(function, slab);
-        if ((pending += height) + height <= kRun && i + 1 < stop) continue;
+        pending += sums == Sums::of_rows ? slab.row == 0 : height;
+        if (pending + (sums == Sums::of_rows ? 1 : height) <= kRun && i + 1 < stop) continue;
         carry_row(totals[2 * b], recent[0], both), pending = 0;
       }
     }
@@ -93,10 +135,10 @@ TORCHNN_NOINLINE inline Table run_slabs(const Stack& x, bool has_sums, const voi
   return totals;
 }
 
-// Calls function(slab) for all of x. With `has_sums`, the result's first two rows hold the sums.
+// Calls function(slab) for all of x. The result's first two rows hold the sums.
 template <class Function>
-Table for_each_slab(const Stack& x, bool has_sums, const Function& function) {
-  return run_slabs(x, has_sums, &function, [](const void* erased, const Slab& slab) {
+Table for_each_slab(const Stack& x, Sums sums, const Function& function) {
+  return run_slabs(x, sums, &function, [](const void* erased, const Slab& slab) {
     (*static_cast<const Function*>(erased))(slab);
   });
 }
@@ -126,7 +168,7 @@ Tile read_gradient(const Slab& slab, Tile x, const Stack& grad, const Activation
   return g;
 }
 
-// The gradients of x, w and b. Those of w and b are the two column sums.
+// The gradients of x, w and b. Those of w and b are the two sums.
 inline std::array<Tensor, 3> norm_gradients(Tensor grad_x, const Table& sums, Index cols,
                                             const View& weight, const std::vector<bool>& needs) {
   std::array<Tensor, 3> grads{std::move(grad_x)};

@@ -5,35 +5,10 @@
 
 TORCHNN_BEGIN_KERNELS
 
-struct TwoVecs {
-  Vec first, second;
-};
-
-// The means over a row of the two terms that `terms(col)` gives.
 template <class Terms>
 TORCHNN_INLINE std::array<Real, 2> row_means(Index cols, const Terms terms) {
-  constexpr Index kRun = 32 * kLanes;
-  const Index whole = cols & -kLanes;
-  CompensatedSum<Vec> first, second;
-  for (Index c = 0; c < whole;) {
-    TwoVecs even{}, odd{};  // two of each, so that an addition need not wait for the last one
-    const Index stop = std::min(whole, c + kRun);
-    for (; c + kLanes < stop; c += 2 * kLanes) {
-      const TwoVecs a = terms(c), b = terms(c + kLanes);
-      even.first += a.first, even.second += a.second, odd.first += b.first, odd.second += b.second;
-    }
-    if (c < stop) {
-      const TwoVecs a = terms(c);
-      even.first += a.first, even.second += a.second, c += kLanes;
-    }
-    first.add(even.first + odd.first), second.add(even.second + odd.second);
-  }
-  if (whole < cols) {
-    const TwoVecs a = terms(whole);
-    const Ints present = first_lanes(cols - whole);
-    first.total += present ? a.first : Vec{}, second.total += present ? a.second : Vec{};
-  }
-  return {sum_lanes(first.total)[0] / Real(cols), sum_lanes(second.total)[0] / Real(cols)};
+  const auto [first, second] = row_sums(cols, terms);
+  return {first / Real(cols), second / Real(cols)};
 }
 
 template <bool kCenters>
@@ -42,14 +17,15 @@ struct RowNorm {
 
   // From x to n, for one row.
   struct Normalizer {
-    Real inverse_std, mean = 0, rest = 0;
+    Real inverse_std, mean = 0, shift = 0;
 
     TORCHNN_INLINE Normalizer(const Tile statistics, Index row)
         : inverse_std(*statistics.at(kInverseStd, row)) {
-      if (kCenters) mean = *statistics.at(kMean, row), rest = *statistics.at(kMeanRest, row);
+      if (!kCenters) return;
+      mean = *statistics.at(kMean, row), shift = -*statistics.at(kMeanRest, row) * inverse_std;
     }
     TORCHNN_INLINE Vec operator()(Vec x) const {
-      return (kCenters ? x - mean - rest : x) * inverse_std;
+      return kCenters ? (x - mean) * inverse_std + shift : x * inverse_std;
     }
   };
 
@@ -59,24 +35,29 @@ struct RowNorm {
     return parameters;
   }
 
-  // The squares are taken about a first mean, so that they do not cancel. Each pass covers all the
-  // slab's rows, which lets the processor overlap their divisions and square roots.
+  // The squares are taken about a guess of the mean, so that they do not cancel. The first few
+  // elements nearly always guess well enough, and then one pass over the row will do.
   static void measure(const Slab slab, const Tile x, const Tile statistics, Real eps) {
-    for (Index r = 0; kCenters && r < slab.rows; ++r) {
-      const auto value = [&](Index c) { return TwoVecs{load_streaming(x.at(r, c)), {}}; };
-      *statistics.at(kMean, slab.row + r) = row_means(slab.cols, value)[0];
-    }
-    for (Index r = 0; r < slab.rows; ++r) {
-      const Real mean = kCenters ? *statistics.at(kMean, slab.row + r) : 0;
-      const auto [rest, square] = row_means(slab.cols, [&](Index c) {
-        const Vec d = load(x.at(r, c)) - mean;
-        return TwoVecs{d, d * d};
-      });
-      if (kCenters) *statistics.at(kMeanRest, slab.row + r) = rest;
-      const Real variance = kCenters ? std::max<Real>(square - rest * rest, 0) : square;
-      *statistics.at(kInverseStd, slab.row + r) = variance + eps;
-    }
+    const Index sample = std::min<Index>(slab.cols, kLanes);
+    const Ints is_sampled = first_lanes(sample);
     Real* const inverse_std = statistics.at(kInverseStd, slab.row);
+    for (Index r = 0; r < slab.rows; ++r) {
+      Real mean = 0;
+      if (kCenters) mean = sum_lanes(is_sampled ? load(x.at(r, 0)) : Vec{})[0] * (1 / Real(sample));
+      for (int attempt = 0; attempt < 2; ++attempt) {
+        auto [move, square] = row_means(slab.cols, [&](Index c) {
+          const Vec d = load_streaming(x.at(r, c)) - mean;
+          return TwoVecs{d, d * d};
+        });
+        const Real moved = kCenters ? move * move : 0, variance = std::max<Real>(square - moved, 0);
+        inverse_std[r] = variance + eps;
+        if (!kCenters) break;
+        carry(mean, move);
+        *statistics.at(kMean, slab.row + r) = mean, *statistics.at(kMeanRest, slab.row + r) = move;
+        if (moved <= kMostCancellation * variance) break;
+      }
+    }
+    // In a loop of their own, the processor overlaps the rows' square roots and divisions.
     for (Index r = 0; r < slab.rows; ++r) inverse_std[r] = 1 / std::sqrt(inverse_std[r]);
   }
 
@@ -101,7 +82,7 @@ struct RowNorm {
     Tensor saved = Tensor::empty(kRealDtype, {kStatistics, x.first.rows});
     const Stack y{output.matrix(), 1, 0};
     const Tile statistics = rows_of(saved.matrix());
-    for_each_slab(x, false, [&](const Slab& slab) {
+    for_each_slab(x, Sums::none, [&](const Slab& slab) {
       const Tile values = read(slab.of(x), slab.scratch[0]);
       measure(slab, values, statistics, Real(eps));
       write_output(slab, values, y, activation,
@@ -111,21 +92,36 @@ struct RowNorm {
   }
 
   // With h = g w: dx = (h - mean(h) - n mean(h n)) inverse_std. RMSNorm has no mean(h).
+  // Rows that are taken together share the loads and stores of the column sums.
+  template <Index... kRow>
+  TORCHNN_INLINE static void differentiate_rows(const Slab slab, Index first, const Tile statistics,
+                                                const Real* weight, const Tile x, const Tile g,
+                                                const Tile dx) {
+    const Normalizer normalize[] = {{statistics, slab.row + first + kRow}...};
+    const auto terms = [&](Index i, Index c) {
+      const Vec h = load_streaming(g.at(first + i, c)) * load(weight + c);
+      return TwoVecs{h, h * normalize[i](load_streaming(x.at(first + i, c)))};
+    };
+    const std::array<Real, 2> means[] = {
+        row_means(slab.cols, [&](Index c) { return terms(kRow, c); })...};
+    for (Index c = 0; c < slab.cols; c += kLanes) {
+      const Vec w = load(weight + c), grad[] = {load(g.at(first + kRow, c))...};
+      const Vec n[] = {normalize[kRow](load(x.at(first + kRow, c)))...};
+      const Vec h[] = {grad[kRow] * w - (kCenters ? means[kRow][0] : 0)...};
+      (store(dx.at(first + kRow, c),
+             (h[kRow] - n[kRow] * means[kRow][1]) * normalize[kRow].inverse_std),
+       ...);
+      add_to(slab.sums[0] + c, ((grad[kRow] * n[kRow]) + ...));
+      add_to(slab.sums[1] + c, (grad[kRow] + ...));
+    }
+  }
+
   static void differentiate(const Slab slab, const Tile statistics, const Real* weight,
                             const Tile x, const Tile g, const Tile dx) {
-    for (Index r = 0; r < slab.rows; ++r) {
-      const Normalizer normalize(statistics, slab.row + r);
-      const auto [offset, slope] = row_means(slab.cols, [&](Index c) {
-        const Vec h = load_streaming(g.at(r, c)) * load(weight + c);
-        return TwoVecs{h, h * normalize(load_streaming(x.at(r, c)))};
-      });
-      for (Index c = 0; c < slab.cols; c += kLanes) {
-        const Vec grad = load(g.at(r, c)), n = normalize(load(x.at(r, c)));
-        const Vec h = grad * load(weight + c);
-        store(dx.at(r, c), ((kCenters ? h - offset : h) - n * slope) * normalize.inverse_std);
-        add_to(slab.sums[0] + c, grad * n), add_to(slab.sums[1] + c, grad);
-      }
-    }
+    Index r = 0;
+    for (; r + 1 < slab.rows; r += 2)
+      differentiate_rows<0, 1>(slab, r, statistics, weight, x, g, dx);
+    if (r < slab.rows) differentiate_rows<0>(slab, r, statistics, weight, x, g, dx);
   }
 
   static std::array<Tensor, 3> backward(Tensor upstream, Tensor input, OptionalTensor weight,
@@ -140,7 +136,7 @@ struct RowNorm {
     const Table statistics(checked(saved.matrix(), kStatistics, rows));
     Tensor grad_x = needs[0] ? Tensor::empty(input.dtype, input.shape, input.ndim) : Tensor();
     const Stack dx{grad_x.matrix(), 1, 0};
-    const Table sums = for_each_slab(x, true, [&](const Slab& slab) {
+    const Table sums = for_each_slab(x, Sums::of_columns, [&](const Slab& slab) {
       const Tile values = read(slab.of(x), slab.scratch[0]);
       const Tile g = read_gradient(slab, values, grad, activation, [&](Tile from, Tile to) {
         affine(slab, statistics, parameters, from, to);

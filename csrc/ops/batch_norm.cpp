@@ -3,168 +3,216 @@
 
 TORCHNN_BEGIN_KERNELS
 
-// (N, C, ...) with the channels as columns. The rows are the positions, unless those are too few.
-inline Stack by_channel(Tensor& tensor) {
-  const Stack stack = tensor.input_stack(1, 2);
-  check_dtype(tensor.dtype);
-  const bool are_few = stack.first.rows < std::min<Index>(4, stack.count);
-  return are_few ? stack.regrouped() : stack;
-}
+// Vectors run across the channels, or with kAlongPositions along one channel's positions. A
+// channel is then a column or a row of each matrix of a stack.
+template <bool kAlongPositions>
+struct BatchNorm {
+  static Stack stack_of(Tensor& tensor) {
+    Stack stack = tensor.input_stack(1, 2);
+    check_dtype(tensor.dtype);
+    if (kAlongPositions) stack.first = stack.first.transposed();
+    const bool has_few_positions = stack.first.rows < std::min<Index>(4, stack.count);
+    return !kAlongPositions && has_few_positions ? stack.regrouped() : stack;
+  }
+  static Index channels(const Stack& x) { return kAlongPositions ? x.first.rows : x.first.cols; }
+  static Index count(const Stack& x) { return x.count * x.first.rows * x.first.cols / channels(x); }
 
-// Moves each channel's mean from where it is to that of x, and sets its variance. Returns whether
-// every move was small beside the spread. If not, the variance has lost digits to cancellation.
-inline bool recenter(const Stack& x, const Table& statistics) {
-  const Table sums = for_each_slab(x, true, [&](const Slab slab) {
-    const Tile values = read(slab.of(x), slab.scratch[0]);
-    const Real* const mean = statistics[kMean];
+  // The values of a number that each channel has, at a place in a slab.
+  TORCHNN_INLINE static Vec at(const Real* numbers, const Slab& slab, Index r, Index c) {
+    return kAlongPositions ? splat(numbers[slab.row + r]) : load(numbers + c);
+  }
+
+  static constexpr Sums kSums = kAlongPositions ? Sums::of_rows : Sums::of_columns;
+
+  // Adds the two terms that `terms(r, c)` gives to their channels' sums.
+  template <class Terms>
+  TORCHNN_INLINE static void add_up(const Slab& slab, const Terms terms) {
     for (Index r = 0; r < slab.rows; ++r) {
-      for (Index c = 0; c < slab.cols; c += kLanes) {
-        const Vec d = load_streaming(values.at(r, c)) - load(mean + c);
-        add_to(slab.sums[0] + c, d), add_to(slab.sums[1] + c, d * d);
+      if constexpr (kAlongPositions) {
+        const auto [first, second] = row_sums(slab.cols, [&](Index c) { return terms(r, c); });
+        slab.sums[0][slab.row + r] += first, slab.sums[1][slab.row + r] += second;
+      } else {
+        for (Index c = 0; c < slab.cols; c += kLanes) {
+          const TwoVecs both = terms(r, c);
+          add_to(slab.sums[0] + c, both.first), add_to(slab.sums[1] + c, both.second);
+        }
       }
     }
-  });
-  const Real count = Real(x.count * x.first.rows);
-  Vec large_moves{};
-  for (Index c = 0; c < x.first.cols; c += kLanes) {
-    Vec mean = load(statistics[kMean] + c), move = load(sums[0] + c) / count;
-    const Vec variance = max(Vec{}, load(sums[1] + c) / count - move * move);
-    large_moves += move * move > variance ? splat(1) : Vec{};
-    carry(mean, move);
-    store(statistics[kMean] + c, mean), store(statistics[kMeanRest] + c, move);
-    store(statistics[kVariance] + c, variance);
   }
-  return sum_lanes(large_moves)[0] == 0;
-}
 
-// A few rows nearly always tell the mean well enough that one pass over the others will do.
-inline void measure_channels(const Stack& x, const Table& statistics) {
-  const Matrix sample = x.first.block(0, 0, std::min<Index>(x.first.rows, 24), x.first.cols);
-  gather(sample.block(0, 0, 1, sample.cols), {statistics[kMean], 0});
-  recenter({sample, 1, 0}, statistics);
-  if (!recenter(x, statistics)) recenter(x, statistics);
-}
-
-// z = (x - mean) scale + shift.
-struct ChannelAffine {
-  Table terms;
-  const Real *mean, *scale, *shift;
-
-  ChannelAffine(const Table& statistics, const View& weight, const View& bias, Index cols)
-      : terms(2, cols), mean(statistics[kMean]), scale(terms[0]), shift(terms[1]) {
-    terms.set(0, weight, cols, 1), terms.set(1, bias, cols);
-    for (Index c = 0; c < cols; c += kLanes) {
-      store(terms[0] + c, load(scale + c) * load(statistics[kInverseStd] + c));
-      add_to(terms[1] + c, -load(statistics[kMeanRest] + c) * load(scale + c));
+  // Moves each channel's mean from where it is to that of x, and sets its variance. Returns whether
+  // every move was small beside the spread. If not, the variance has lost digits to cancellation.
+  static bool recenter(const Stack& x, const Table& statistics) {
+    const Table sums = for_each_slab(x, kSums, [&](const Slab slab) {
+      const Tile values = read(slab.of(x), slab.scratch[0]);
+      const Real* const mean = statistics[kMean];
+      add_up(slab, [&](Index r, Index c) {
+        const Vec d = load_streaming(values.at(r, c)) - at(mean, slab, r, c);
+        return TwoVecs{d, d * d};
+      });
+    });
+    const Real terms = Real(count(x));
+    Vec large_moves{};
+    for (Index c = 0; c < channels(x); c += kLanes) {
+      Vec mean = load(statistics[kMean] + c), move = load(sums[0] + c) / terms;
+      const Vec variance = max(Vec{}, load(sums[1] + c) / terms - move * move);
+      large_moves += move * move > kMostCancellation * variance ? splat(1) : Vec{};
+      carry(mean, move);
+      store(statistics[kMean] + c, mean), store(statistics[kMeanRest] + c, move);
+      store(statistics[kVariance] + c, variance);
     }
+    return sum_lanes(large_moves)[0] == 0;
+  }
+
+  // A few values nearly always guess the mean well enough that one pass over the others will do.
+  static void measure(const Stack& x, const Table& statistics) {
+    Matrix sample = x.first;
+    Index& length = kAlongPositions ? sample.cols : sample.rows;
+    length = std::min<Index>(length, kAlongPositions ? 64 : 8);
+    recenter({sample, 1, 0}, statistics);
+    if (!recenter(x, statistics)) recenter(x, statistics);
+  }
+
+  // z = (x - mean) scale + shift. Its rows are the scale and the shift.
+  static Table line_of(const Table& statistics, const View& weight, const View& bias, Index size) {
+    Table line(2, size);
+    line.set(0, weight, size, 1), line.set(1, bias, size);
+    for (Index c = 0; c < size; c += kLanes) {
+      store(line[0] + c, load(line[0] + c) * load(statistics[kInverseStd] + c));
+      add_to(line[1] + c, -load(statistics[kMeanRest] + c) * load(line[0] + c));
+    }
+    return line;
   }
 
   // Not inlined, so that backward computes the very bits that forward did.
-  TORCHNN_NOINLINE void apply(const Slab slab, const Tile x, const Tile z) const {
-    const Real *const m = mean, *const a = scale, *const b = shift;
+  TORCHNN_NOINLINE static void affine(const Slab slab, const Real* mean, const Tile line,
+                                      const Tile x, const Tile z) {
     for (Index r = 0; r < slab.rows; ++r) {
       for (Index c = 0; c < slab.cols; c += kLanes) {
-        store(z.at(r, c), (load_streaming(x.at(r, c)) - load(m + c)) * load(a + c) + load(b + c));
+        const Vec d = load_streaming(x.at(r, c)) - at(mean, slab, r, c);
+        store(z.at(r, c), d * at(line.at(0, 0), slab, r, c) + at(line.at(1, 0), slab, r, c));
       }
     }
   }
-};
 
-// Given a mean and a variance, it uses those and not the batch's.
-inline std::array<Tensor, 2> batch_norm(Tensor input, OptionalTensor weight, OptionalTensor bias,
-                                        double eps, std::string_view activation_name,
-                                        OptionalTensor mean, OptionalTensor variance) {
-  const Activation* activation = activation_named(activation_name);
-  const Stack x = by_channel(input);
-  const Index cols = x.first.cols;
-  const double count = double(x.count * x.first.rows), unbias = mean ? 1 : count / (count - 1);
-  const Table statistics(4, cols);
-  statistics.fill(kInverseStd, 0), statistics.fill(kMeanRest, 0);
-  statistics.set(kMean, mean, cols), statistics.set(kVariance, variance, cols);
-  if (!mean) measure_channels(x, statistics);
-  for (Index c = 0; c < cols; ++c) {
-    statistics[kInverseStd][c] = 1 / std::sqrt(statistics[kVariance][c] + Real(eps));
-    statistics[kVariance][c] *= Real(unbias);
-  }
-
-  const ChannelAffine affine(statistics, weight, bias, cols);
-  Tensor output = Tensor::empty(input.dtype, input.shape, input.ndim);
-  Tensor saved = Tensor::empty(kRealDtype, {4, cols});
-  scatter(statistics, saved.matrix());
-  const Stack y = by_channel(output);
-  for_each_slab(x, false, [&](const Slab& slab) {
-    write_output(slab, read(slab.of(x), slab.scratch[0]), y, activation,
-                 [&](Tile from, Tile to) { affine.apply(slab, from, to); });
-  });
-  return {std::move(output), std::move(saved)};
-}
-
-// dx = (g - mean(g) - n mean(g n)) scale in training, and g scale otherwise. The two means are the
-// gradients of b and w over the count, so one pass finds those and a second writes dx.
-inline std::array<Tensor, 3> batch_norm_backward(Tensor upstream, Tensor input,
-                                                 OptionalTensor weight, OptionalTensor bias,
-                                                 Tensor saved, double /* eps */,
-                                                 std::string_view activation_name,
-                                                 std::vector<bool> needs, bool is_training) {
-  require(needs.size() == 3, "needs must cover the input, the weight and the bias");
-  require(upstream.has_shape_of(input), "an operand has the wrong shape");
-  const Activation* activation = activation_named(activation_name);
-  const Stack x = by_channel(input);
-  Stack grad = by_channel(upstream);
-  const Index cols = x.first.cols;
-  const Table statistics(checked(saved.matrix(), 4, cols));
-  const ChannelAffine affine(statistics, weight, bias, cols);
-  Tensor grad_x = needs[0] ? Tensor::empty(input.dtype, input.shape, input.ndim) : Tensor();
-  const Stack dx = grad_x ? by_channel(grad_x) : Stack{};
-  const auto gradient = [&](const Slab& slab, Tile values) {
-    return read_gradient(slab, values, grad, activation,
-                         [&](Tile from, Tile to) { affine.apply(slab, from, to); });
-  };
-
-  // The activation's backward is done only once if dx can hold its result without rounding.
-  const bool parks_gradient = activation && dx && input.dtype == kRealDtype;
-  const Table sums = for_each_slab(x, true, [&](const Slab slab) {
-    const Tile values = read(slab.of(x), slab.scratch[0]), g = gradient(slab, values);
-    const Real* const mean = affine.mean;
-    for (Index r = 0; r < slab.rows; ++r) {
-      for (Index c = 0; c < slab.cols; c += kLanes) {
-        const Vec term = load_streaming(g.at(r, c));
-        add_to(slab.sums[0] + c, term * (load_streaming(values.at(r, c)) - load(mean + c)));
-        add_to(slab.sums[1] + c, term);
-      }
+  static std::array<Tensor, 2> forward(Tensor& input, const View& weight, const View& bias,
+                                       double eps, const Activation* activation, const View& mean,
+                                       const View& variance) {
+    const Stack x = stack_of(input);
+    const Index size = channels(x);
+    const Table statistics(4, size);
+    statistics.fill(kInverseStd, 0), statistics.fill(kMeanRest, 0);
+    statistics.set(kMean, mean, size), statistics.set(kVariance, variance, size);
+    if (!mean) measure(x, statistics);
+    const Real unbias = mean ? 1 : Real(double(count(x)) / double(count(x) - 1));
+    for (Index c = 0; c < size; ++c) {
+      statistics[kInverseStd][c] = 1 / std::sqrt(statistics[kVariance][c] + Real(eps));
+      statistics[kVariance][c] *= unbias;
     }
-    if (parks_gradient) scatter(g, slab.of(dx));
-  });
-  if (parks_gradient) grad = dx, activation = nullptr;
 
-  const Table line(2, cols);  // dx = (g - (x - mean) slope - offset) scale
-  const Real count = Real(x.count * x.first.rows);
-  for (Index c = 0; c < cols; c += kLanes) {
-    const Vec inverse_std = load(statistics[kInverseStd] + c), sum = load(sums[1] + c);
-    const Vec rest = load(statistics[kMeanRest] + c);
-    store(sums[0] + c, (load(sums[0] + c) - rest * sum) * inverse_std);
-    store(line[0] + c, load(sums[0] + c) * inverse_std / count);
-    store(line[1] + c, sum / count - rest * load(line[0] + c));
+    const Table line = line_of(statistics, weight, bias, size);
+    Tensor output = Tensor::empty(input.dtype, input.shape, input.ndim);
+    Tensor saved = Tensor::empty(kRealDtype, {4, size});
+    scatter(statistics, saved.matrix());
+    const Stack y = stack_of(output);
+    for_each_slab(x, Sums::none, [&](const Slab& slab) {
+      write_output(slab, read(slab.of(x), slab.scratch[0]), y, activation,
+                   [&](Tile from, Tile to) { affine(slab, statistics[kMean], line, from, to); });
+    });
+    return {std::move(output), std::move(saved)};
   }
-  const auto write_dx = [&](const Slab slab) {
-    const Tile values = read(slab.of(x), slab.scratch[0]), g = gradient(slab, values);
+
+  // dx = (g - (x - mean) slope - offset) scale. `trend` holds the slope and the offset, if any.
+  static void write_dx(const Slab slab, const Real* mean, const Real* scale, const Tile trend,
+                       const Tile x, const Tile g, const Stack& dx) {
     const Tile result = tile_for(slab.of(dx), slab.scratch[2]);
-    const Real *const mean = affine.mean, *const scale = affine.scale;
-    const Real *const slope = line[0], *const offset = line[1];
-    const bool follows_batch = is_training;
     for (Index r = 0; r < slab.rows; ++r) {
       for (Index c = 0; c < slab.cols; c += kLanes) {
         Vec v = load(g.at(r, c));
-        if (follows_batch) {
-          v -= (load(values.at(r, c)) - load(mean + c)) * load(slope + c) + load(offset + c);
+        if (trend.data) {
+          const Vec d = load(x.at(r, c)) - at(mean, slab, r, c);
+          v -= d * at(trend.at(0, 0), slab, r, c) + at(trend.at(1, 0), slab, r, c);
         }
-        store(result.at(r, c), v * load(scale + c));
+        store(result.at(r, c), v * at(scale, slab, r, c));
       }
     }
     write(result, slab.of(dx));
-  };
-  if (dx) for_each_slab(x, false, write_dx);
-  return norm_gradients(std::move(grad_x), sums, cols, weight, needs);
+  }
+
+  // dx = (g - mean(g) - n mean(g n)) scale in training, and g scale otherwise. The two means are
+  // the gradients of b and w over the count, so in training one pass finds those and another writes
+  // dx.
+  static std::array<Tensor, 3> backward(Tensor& upstream, Tensor& input, const View& weight,
+                                        const View& bias, const View& saved,
+                                        const Activation* activation,
+                                        const std::vector<bool>& needs, bool is_training) {
+    const Stack x = stack_of(input);
+    Stack grad = stack_of(upstream);
+    const Index size = channels(x);
+    const Table statistics(checked(saved.matrix(), 4, size));
+    const Table line = line_of(statistics, weight, bias, size);
+    Tensor grad_x = needs[0] ? Tensor::empty(input.dtype, input.shape, input.ndim) : Tensor();
+    const Stack dx = grad_x ? stack_of(grad_x) : Stack{};
+    const auto gradient = [&](const Slab& slab, Tile values) {
+      return read_gradient(slab, values, grad, activation, [&](Tile from, Tile to) {
+        affine(slab, statistics[kMean], line, from, to);
+      });
+    };
+
+    // The activation's backward is done only once if dx can hold its result without rounding.
+    const bool parks_gradient = is_training && activation && dx && input.dtype == kRealDtype;
+    const Table sums = for_each_slab(x, kSums, [&](const Slab slab) {
+      const Tile values = read(slab.of(x), slab.scratch[0]), g = gradient(slab, values);
+      const Real* const mean = statistics[kMean];
+      add_up(slab, [&](Index r, Index c) {
+        const Vec term = load_streaming(g.at(r, c));
+        return TwoVecs{term * (load_streaming(values.at(r, c)) - at(mean, slab, r, c)), term};
+      });
+      if (parks_gradient) scatter(g, slab.of(dx));
+      if (dx && !is_training) write_dx(slab, mean, line[0], {}, values, g, dx);
+    });
+    if (parks_gradient) grad = dx, activation = nullptr;
+
+    const Table trend(2, size);
+    const Real terms = Real(count(x));
+    for (Index c = 0; c < size; c += kLanes) {
+      const Vec inverse_std = load(statistics[kInverseStd] + c), sum = load(sums[1] + c);
+      const Vec rest = load(statistics[kMeanRest] + c);
+      store(sums[0] + c, (load(sums[0] + c) - rest * sum) * inverse_std);
+      store(trend[0] + c, load(sums[0] + c) * inverse_std / terms);
+      store(trend[1] + c, sum / terms - rest * load(trend[0] + c));
+    }
+    if (dx && is_training) {
+      for_each_slab(x, Sums::none, [&](const Slab& slab) {
+        const Tile values = read(slab.of(x), slab.scratch[0]);
+        write_dx(slab, statistics[kMean], line[0], trend, values, gradient(slab, values), dx);
+      });
+    }
+    return norm_gradients(std::move(grad_x), sums, size, weight, needs);
+  }
+};
+
+// With fewer, adding up each row's lanes costs more than transposing does.
+inline bool has_many_positions(const View& x) { return x.size(2, x.ndim) >= 32; }
+
+// Given a mean and a variance, it uses those and not the batch's.
+inline std::array<Tensor, 2> batch_norm(Tensor x, OptionalTensor weight, OptionalTensor bias,
+                                        double eps, std::string_view activation,
+                                        OptionalTensor mean, OptionalTensor variance) {
+  const auto forward = has_many_positions(x) ? BatchNorm<true>::forward : BatchNorm<false>::forward;
+  return forward(x, weight, bias, eps, activation_named(activation), mean, variance);
+}
+
+inline std::array<Tensor, 3> batch_norm_backward(Tensor grad, Tensor x, OptionalTensor weight,
+                                                 OptionalTensor bias, Tensor statistics,
+                                                 double /* eps */, std::string_view activation,
+                                                 std::vector<bool> needs, bool is_training) {
+  require(needs.size() == 3, "needs must cover the input, the weight and the bias");
+  require(grad.has_shape_of(x), "an operand has the wrong shape");
+  const auto backward =
+      has_many_positions(x) ? BatchNorm<true>::backward : BatchNorm<false>::backward;
+  return backward(grad, x, weight, bias, statistics, activation_named(activation), needs,
+                  is_training);
 }
 
 // Counts a batch, and moves the running statistics towards its own. Returns None.

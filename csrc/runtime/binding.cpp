@@ -11,6 +11,13 @@ namespace torchnn::binding {
 
 bool is_none(PyObject* object) { return !object || object == Py_None; }
 
+bool is_tuple_of(PyObject* object, Index only_item) {
+  if (!PyTuple_Check(object) || PyTuple_GET_SIZE(object) != 1) return false;
+  PyObject* item = PyTuple_GET_ITEM(object, 0);
+  int overflow;
+  return PyLong_CheckExact(item) && PyLong_AsLongLongAndOverflow(item, &overflow) == only_item;
+}
+
 Index length(PyObject* sequence) {
   if (!PyTuple_Check(sequence) && !PyList_Check(sequence)) {
     throw py::type_error(std::string("expected a tuple or list, got ") +

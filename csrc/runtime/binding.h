@@ -19,6 +19,7 @@ namespace torchnn::binding {
 // ---- Arguments. `load` returns false for a tensor that the kernels cannot read.
 
 bool is_none(PyObject* object);  // also true for an argument that was left out
+bool is_tuple_of(PyObject* object, Index only_item);
 Index length(PyObject* sequence);
 PyObject* item(PyObject* sequence, Index i);
 

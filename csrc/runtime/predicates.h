@@ -50,15 +50,16 @@ inline bool are_layers(PyObject* const* arguments, Index count) {
   return true;
 }
 
-// An input, the number of its feature dimension (1 or -1), and vectors with a number for each
-// feature, or None. The vectors share a dtype: the input's, or float32 beside half precision.
+// A norm's input, its normalized shape, and vectors with a number for each feature, or None. The
+// shape is a tuple of the last size alone, or None if the features are dimension 1. The vectors
+// share a dtype: the input's, or float32 beside half precision.
 inline bool are_features(PyObject* const* arguments, Index count) {
   if (count < 2) return false;
   const Tensor input = Tensor::of(arguments[0]);
-  Index dim;
-  binding::load(arguments[1], dim);
-  if (dim < 0) dim += input.ndim;
+  const bool is_last = !binding::is_none(arguments[1]);
+  const int dim = is_last ? input.ndim - 1 : 1;
   if (!is_float(input.dtype) || dim < 0 || dim >= input.ndim) return false;
+  if (is_last && !binding::is_tuple_of(arguments[1], input.shape[dim])) return false;
   Dtype dtype = Dtype::other;
   for (Index i = 2; i < count; ++i) {
     if (binding::is_none(arguments[i])) continue;

@@ -92,29 +92,30 @@ class NormTests:
 
         test()
 
+    def check_fused(self, module, activation, x):
+        weight, bias, running, norm = describe(module, x)
+
+        class Fused(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x, *_):
+                y, ctx.statistics = norm.forward(x, weight, bias, running, activation)
+                return y
+
+            @staticmethod
+            def backward(ctx, grad):
+                needs = (*ctx.needs_input_grad, False)[:3]
+                return norm.backward(grad, x, weight, bias, ctx.statistics, activation, needs)
+
+        check(Fused.apply, partial(activated, module, activation), x, *module.parameters())
+
     @pytest.mark.parametrize("activation", ACTIVATIONS)
     @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
     def test_with_an_activation(self, device, activation, dtype):
+        if device != "cpu":
+            pytest.skip("only the CPU fuses")
         for training in True, False:
-            module = trained(self.module(21)).train(training)
-            call = describe(module, x := leaf(90, 21, dtype=dtype))
-            if device != "cpu":
-                pytest.skip("only the CPU fuses")
-            tensors = [x, *module.parameters()]
-
-            class Fused(torch.autograd.Function):
-                @staticmethod
-                def forward(ctx, x, *_, call=call):
-                    y, statistics = call.norm.forward(x, *call[:3], activation)
-                    ctx.args = x, *call[:2], statistics, activation
-                    return y
-
-                @staticmethod
-                def backward(ctx, grad, call=call):
-                    needs = (*ctx.needs_input_grad, False)[:3]
-                    return tuple(call.norm.backward(grad, *ctx.args, needs))
-
-            check(Fused.apply, partial(activated, module, activation), *tensors)
+            module = trained(self.module(21, 1e-5)).train(training)
+            self.check_fused(module, activation, leaf(90, 21, dtype=dtype))
 
     @pytest.mark.parametrize("activation", ACTIVATIONS)
     def test_tangents_with_an_activation(self, activation):
@@ -130,9 +131,9 @@ class NormTests:
 
     def test_convert_takes_large_inputs(self):
         module = torchnn.convert(self.module(512))
-        assert "Function" in module(torch.randn(512, 512)).grad_fn.name()
+        assert "Function" in module(torch.randn(1024, 512)).grad_fn.name()
         with pytest.raises(RuntimeError):  # the twin's own
-            module(torch.randn(512, 513))
+            module(torch.randn(1024, 513))
 
     def test_bad_input(self):
         x, weight = self.args(4, 5)[:2]

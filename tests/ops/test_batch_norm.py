@@ -24,9 +24,19 @@ class TestBatchNorm(NormTests):
             self.check(*self.args(*shape, dtype=dtype, device=device))
 
     @pytest.mark.parametrize("layout", LAYOUTS[1:])
-    def test_layouts_of_positions(self, instruction_set, layout):
-        x, *vectors = self.args(6, 19, 21)
+    @pytest.mark.parametrize("positions", [21, 45])
+    def test_layouts_of_positions(self, instruction_set, layout, positions):
+        x, *vectors = self.args(6, 19, positions)
         self.check(restrided(x, layout), *vectors, upstream=restrided(torch.randn_like(x), layout))
+
+    @pytest.mark.parametrize("shape", [(3000, 3, 40), (2, 3, 50_000)])
+    def test_many_positions_with_a_large_mean(self, instruction_set, shape):
+        x, *vectors = self.args(*shape)
+        self.check((x.detach() + 1e4).requires_grad_(), *vectors, upstream=x.detach().exp())
+
+    @pytest.mark.parametrize("training", [True, False])
+    def test_positions_with_an_activation(self, instruction_set, training):
+        self.check_fused(trained(self.module(7)).train(training), "silu", leaf(5, 7, 43))
 
     def test_first_rows_that_are_unlike_the_others(self, instruction_set):
         x, *vectors = self.args(20_000, 5)
@@ -57,7 +67,7 @@ OPTIONS = [{}, {"momentum": None}, {"momentum": 1, "affine": False}, {"track_run
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_running_statistics(device, options):
-    shapes = [(4, 5), (3, 5, 7), (2, 5), (0, 5), (9, 5)]
+    shapes = [(4, 5), (3, 5, 7), (2, 5, 40), (0, 5), (2, 5, 33), (9, 5)]
     ours, twin = (module.to(device, torch.float64) for module in pair(**options))
     torch.testing.assert_close(
         *[history(m, m, shapes, dtype=torch.float64, device=device) for m in (ours, twin)]

@@ -76,6 +76,7 @@ class ConvertedForward(internals.EquivalentForward):
             rule is not None
             and forward is original
             and (len(args), len(kwargs)) == (len(names), 0)
+            and not torch.compiler.is_exporting()  # a test of the size would limit a dynamic batch
             and (not rule.fewest or is_large_enough(args[0], rule.fewest))
             and not any(self.backward_hooks)
             and not is_observed()

@@ -32,9 +32,9 @@ FEWEST_FOR_ACTIVATION = 1 << 19
 FEWEST_FOR_RELU = 1 << 23  # it has no arithmetic to win with, only page faults
 FEWEST_FOR_SOFTMAX = 1 << 18
 FEWEST_FOR_SQUARED_ERROR = 1 << 17
-FEWEST_FOR_LAYER_NORM = 1 << 16
-FEWEST_FOR_RMS_NORM = 1
-FEWEST_FOR_BATCH_NORM = 1 << 16
+FEWEST_FOR_LAYER_NORM = 1 << 19
+FEWEST_FOR_BATCH_NORM = 100_000
+FEWEST_FOR_EVALUATING_BATCH_NORM = 1 << 19
 FEWEST_MULTIPLY_ADDS = 1 << 20  # for a Linear by itself
 # Under torch.compile, autocast or a default device each of our calls costs far more, and then only
 # calls of this size gain.
@@ -107,6 +107,14 @@ def norm(module: nn.Module, input: Tensor) -> Tensor:
     return NotImplemented if call is None else call.apply(input)
 
 
+def batch_norm(module: nn.BatchNorm1d, input: Tensor) -> Tensor:
+    # PyTorch's kernel can be the faster in half precision, and when it evaluates few positions.
+    pays = module.training or (
+        input.dim() == 2 and is_large_enough(input, FEWEST_FOR_EVALUATING_BATCH_NORM)
+    )
+    return norm(module, input) if pays and input.dtype.itemsize > 2 else NotImplemented
+
+
 def squared_error(module: nn.MSELoss, input: Tensor, target: Tensor) -> Tensor:
     if not (_pays(input) and _is_ours(target)):
         return NotImplemented
@@ -170,8 +178,8 @@ RULES: dict[type, Rule] = {
     nn.Sequential: Rule(sequential, 0, "fuses each Linear with the activation after it"),
     nn.Softmax: Rule(softmax, FEWEST_FOR_SOFTMAX, "along the last dimension,"),
     nn.LayerNorm: Rule(norm, FEWEST_FOR_LAYER_NORM),
-    nn.RMSNorm: Rule(norm, FEWEST_FOR_RMS_NORM),
-    nn.BatchNorm1d: Rule(norm, FEWEST_FOR_BATCH_NORM),
+    nn.RMSNorm: Rule(norm, 0, "at any size"),  # PyTorch's is several ops
+    nn.BatchNorm1d: Rule(batch_norm, FEWEST_FOR_BATCH_NORM, "in training, in full precision,"),
     nn.MSELoss: Rule(squared_error, FEWEST_FOR_SQUARED_ERROR),
     nn.CrossEntropyLoss: Rule(cross_entropy, 0, "at any size"),
 }

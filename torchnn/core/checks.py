@@ -14,7 +14,7 @@ from torchnn.core.extension import _C
 from torchnn.core.internals import is_watched
 from torchnn.core.kernel import PLAIN_TENSORS, check_storage
 
-# Reading a tensor's attributes from Python takes longer than a small kernel. These three say in one
+# Reading a tensor's attributes from Python takes longer than a small kernel. These four say in one
 # call that the usual arguments have come: plain CPU tensors, which nothing is watching and in which
 # the checks below would find nothing. `Function.apply_directly` may then follow.
 
@@ -29,6 +29,10 @@ def are_rows_and_labels(input: object, target: object) -> bool:
 
 def are_layers(input: object, *parameters: object) -> bool:
     return not is_watched() and not is_autocast_enabled("cpu") and _C.are_layers(input, *parameters)
+
+
+def are_features(input: object, normalized_shape: object, *vectors: object) -> bool:
+    return not is_watched() and _C.are_features(input, normalized_shape, *vectors)
 
 
 def is_distributed(*tensors: object) -> bool:

@@ -16,6 +16,7 @@ from it; then, for BatchNorm, the unbiased variance.
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any, ClassVar, NamedTuple
 
@@ -118,6 +119,10 @@ class Norm(NamedTuple):
         z_dot = _affine(z_dot, weight, bias_dot)
         z_dot = z_dot if weight_dot is None else z_dot + n * weight_dot
         return _like(self, _times_slope(z_dot, n, weight, bias, activation), x)
+
+
+# Making a Norm takes several times as long as looking it up. Dynamo cannot trace this.
+remembered = lru_cache(Norm)
 
 
 # ---- The formulas. They work with the features last, where the parameters broadcast.
@@ -298,11 +303,6 @@ class NormFunction(Function):
 # ---- Checks.
 
 
-def are_features(input: object, dim: int, *vectors: object) -> bool:
-    """In one call: plain CPU tensors that nothing watches, which `check_vectors` would pass."""
-    return not is_watched() and _C.are_features(input, dim, *vectors)
-
-
 def is_for_twin(input: object, *vectors: object) -> bool:
     """Exporters, nested and sharded tensors and per-sample weights know PyTorch's op by name."""
     if is_recording_for_export() or getattr(input, "is_nested", False):
@@ -326,10 +326,6 @@ def check_vectors(input: Tensor, shape: tuple[int, ...], **vectors: Tensor | Non
         first = first or (name, vector.dtype)
         if vector.dtype is not first[1]:
             raise TypeError(f"{name} is {vector.dtype}, but {first[0]} is {first[1]}")
-
-
-def is_last_dimension(shape: Any, input: Tensor) -> bool:
-    return type(shape) in (tuple, list, torch.Size) and tuple(shape) == input.shape[-1:]
 
 
 def over_last_dimensions(

@@ -146,7 +146,7 @@ def _counted_batch_norm(
     momentum: float | None,
     eps: float,
 ) -> Tensor:
-    is_usual = norm.are_features(input, 1, weight, bias, mean, variance)
+    is_usual = checks.are_features(input, None, weight, bias, mean, variance)
     if not is_usual and norm.is_for_twin(input, weight, bias):
         if batches is not None:
             batches.add_(1)

@@ -89,12 +89,11 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Gives the dimensions `normalized_shape` mean 0 and variance 1, then scales and shifts."""
-    call = Norm("layer", eps if type(eps) is float else as_number("eps", eps))
-    if norm.are_features(input, -1, weight, bias) and norm.is_last_dimension(
-        normalized_shape, input
-    ):
+    if type(eps) is float and checks.are_features(input, normalized_shape or (), weight, bias):
+        call = norm.remembered("layer", eps)
         return LayerNormFunction.apply_directly(input, weight, bias, None, call)
     if norm.is_for_twin(input, weight, bias):
         return torch.nn.functional.layer_norm(input, normalized_shape, weight, bias, eps)
     checks.floating("input", input)
+    call = Norm("layer", as_number("eps", eps))
     return norm.over_last_dimensions(call, input, normalized_shape, weight, bias)

@@ -99,7 +99,7 @@ def rms_norm(
 
     `eps` defaults to the machine epsilon of float32, or of float64 for such input.
     """
-    is_usual = norm.are_features(input, -1, weight)
+    is_usual = checks.are_features(input, normalized_shape or (), weight)
     if not is_usual:
         if norm.is_for_twin(input, weight):
             return torch.nn.functional.rms_norm(input, normalized_shape, weight, eps)  # type: ignore[arg-type]
@@ -111,6 +111,6 @@ def rms_norm(
     eps = DEFAULT_EPS[input.dtype] if eps is None else eps
     call = Norm("rms", eps if type(eps) is float else as_number("eps", eps))
     input = savable(input, weight)
-    if is_usual and norm.is_last_dimension(normalized_shape, input):
+    if is_usual:
         return RMSNormFunction.apply_directly(input, weight, None, None, call)
     return norm.over_last_dimensions(call, input, normalized_shape, weight, None)
