@@ -37,14 +37,15 @@ FEWEST: dict[type, int] = {
     nn.GELU: 1 << 16,
     nn.Dropout: 1 << 12,
     nn.Softmax: 1 << 18,
-    nn.LayerNorm: 1 << 16,
-    nn.BatchNorm1d: 1 << 16,
+    nn.LayerNorm: 1 << 19,
+    nn.BatchNorm1d: 100_000,
     nn.MSELoss: 1 << 17,
     nn.L1Loss: 1 << 13,
     nn.HuberLoss: 1 << 16,
     nn.BCEWithLogitsLoss: 1 << 14,
 }
 FEWEST_FOR_OTHER_ACTIVATIONS = 1 << 18
+FEWEST_FOR_EVALUATING_BATCH_NORM = 1 << 19
 # Under torch.compile, autocast or a default device each of our calls costs far more, and then only
 # calls of this size gain.
 FEWEST_WITH_OVERHEAD = 1 << 20
@@ -140,6 +141,14 @@ def norm(module: nn.Module, input: Tensor) -> Tensor:
     return NotImplemented if call is None else call.apply(input)
 
 
+def batch_norm(module: nn.BatchNorm1d, input: Tensor) -> Tensor:
+    # PyTorch's kernel can be the faster in half precision, and when it evaluates few positions.
+    pays = module.training or (
+        input.dim() == 2 and is_large_enough(input, FEWEST_FOR_EVALUATING_BATCH_NORM)
+    )
+    return norm(module, input) if pays and input.dtype.itemsize > 2 else NotImplemented
+
+
 def elementwise_loss(
     ours: type[nn.Module], module: nn.Module, input: Tensor, target: Tensor
 ) -> Tensor:
@@ -214,7 +223,7 @@ RULES: dict[type, Callable[..., Tensor]] = {
     nn.Softmax: softmax,
     nn.LayerNorm: norm,
     nn.RMSNorm: norm,
-    nn.BatchNorm1d: norm,
+    nn.BatchNorm1d: batch_norm,
     nn.MSELoss: partial(elementwise_loss, modules.SquaredError),
     nn.L1Loss: partial(elementwise_loss, modules.AbsoluteError),
     nn.HuberLoss: partial(elementwise_loss, modules.HuberError),
