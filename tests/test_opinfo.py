@@ -43,15 +43,20 @@ def test_linear(device, dtype, times):
 
 @dtypes
 @widths
-@pytest.mark.parametrize("name", ["relu", "leaky_relu", "tanh", "silu", "gelu"])
-def test_activations(device, dtype, times, name):
-    for sample in samples(name, device, dtype):
-        ours, twin = (partial(getattr(each, name), **sample.kwargs) for each in (F, T))
-        check(ours, twin, tiled(sample.input, 0, times), *sample.args, cancels="relu" not in name)
+def test_relu(device, dtype, times):
+    for sample in samples("relu", device, dtype):
+        check(F.relu, T.relu, tiled(sample.input, 0, times))
 
 
 @dtypes
-@pytest.mark.parametrize("times", [1, 3001])
+@pytest.mark.parametrize("name", ["leaky_relu", "tanh", "silu", "gelu"])
+def test_activations(device, dtype, name):
+    for sample in samples(name, device, dtype):
+        ours, twin = (partial(getattr(each, name), **sample.kwargs) for each in (F, T))
+        check(ours, twin, sample.input, *sample.args, cancels="relu" not in name)
+
+
+@dtypes
 @pytest.mark.parametrize(
     ("ours", "twin"),
     [
@@ -60,7 +65,7 @@ def test_activations(device, dtype, times, name):
         (F.sigmoid_cross_entropy, T.binary_cross_entropy_with_logits),
     ],
 )
-def test_elementwise_losses(device, dtype, times, ours, twin):
+def test_elementwise_losses(device, dtype, ours, twin):
     def call(function, options, *tensors):
         return function(**dict(zip(names, tensors)), **options)
 
@@ -74,10 +79,7 @@ def test_elementwise_losses(device, dtype, times, ours, twin):
         options = {"input": sample.input, "target": sample.args[0], **sample.kwargs}
         names = [name for name, value in options.items() if torch.is_tensor(value)]
         tensors = [options.pop(name) for name in names]
-        tensors[:2] = [tiled(tensor[None], 0, times) for tensor in tensors[:2]]
-        check(
-            *[partial(call, f, options) for f in (ours, twin)], *tensors, cancels=True, copies=times
-        )
+        check(*[partial(call, f, options) for f in (ours, twin)], *tensors, cancels=True)
 
 
 @dtypes

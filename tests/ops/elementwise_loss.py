@@ -4,7 +4,6 @@ from functools import partial
 
 import pytest
 import torch
-from activation import SHAPES
 from cases import JUNK, Case
 from hypothesis import given
 from hypothesis import strategies as st
@@ -26,7 +25,7 @@ class ElementwiseLoss:
     @pytest.mark.parametrize("reduction", REDUCTIONS)
     @pytest.mark.parametrize("dtype", FLOATS, ids=str)
     def test_shapes_and_strides(self, device, dtype, reduction):
-        for shape in SHAPES:
+        for shape in (), (0, 3), (37,), (33_001,), (3, 4, 5, 6):
             x = leaf(*shape, dtype=dtype, device=device)
             target = self.targets(shape).to(device, dtype).requires_grad_()
             self.check(x, target, reduction=reduction)
