@@ -26,7 +26,7 @@ class NormCall(NamedTuple):
         """`is_private` says that no user holds the input, and so none can change it."""
         if self.norm.kind == "rms" and not is_private:
             input = savable(input, self.weight)
-        return Call(NORMS[self.norm.kind], (input, *self, activation))
+        return NORMS[self.norm.kind], (input, *self, activation), 0
 
     def apply(self, input: Tensor) -> Tensor:
         function, args, _ = self.call(input, "none", False)

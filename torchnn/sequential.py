@@ -12,6 +12,7 @@ from torch import Tensor, is_grad_enabled, nn
 from torchnn import modules, norms
 from torchnn.core import checks
 from torchnn.core.chain import Call, Chain
+from torchnn.core.extension import _C
 from torchnn.core.internals import (
     has_global_hooks,
     is_checkpointing,
@@ -33,51 +34,54 @@ Policy = Callable[[Tensor, Sequence[Tensor | None]], bool]
 Stage = tuple[str, list[Any], list[str], list[Tensor | None]]
 
 
-def _call_for(stage: Stage, x: Tensor, is_private: bool) -> Call | None:
-    """The Function that computes a stage, or None if anything about it is unusual."""
-    kind, [layer, *_], activations, parameters = stage
+def _call_for(stage: Stage, x: Tensor, is_chained: bool) -> tuple[Call | None, bool]:
+    """The Function that computes a stage, or None if anything about it is unusual. Also whether
+    its arguments are plain CPU tensors that nothing is watching, as a chained `x` is known to be.
+    """
+    kind, layers, activations, parameters = stage
     if kind == "dense":
-        fitting = None if is_recording_for_export() else checks.fitting_layers(x, *parameters)
-        args = fitting and (tuple(activations), foldable(fitting[0]), *fitting[1:])
-        return Call(SequentialFunction, args, 1) if args else None
-    if not (checks.is_ordinary(x) and x.is_contiguous()) or is_recording_for_export():
-        return None
-    if kind == "norm":
-        norm = norms.describe(layer, x)
-        return norm.call(x, activations[0], is_private) if norm else None
-    if not checks.are_alike(x):
-        return None
+        if checks.are_layers(x, *parameters):
+            return (SequentialFunction, (tuple(activations), foldable(x), *parameters), 1), True
+        if is_recording_for_export() or not (fitting := checks.fitting_layers(x, *parameters)):
+            return None, False
+        args = tuple(activations), foldable(fitting[0]), *fitting[1:]
+        return (SequentialFunction, args, 1), checks.are_plain(*fitting)
+
+    is_plain = is_chained or checks.are_alike(x)
+    is_usual = is_plain or (
+        kind == "norm" and checks.is_ordinary(x) and not is_recording_for_export()
+    )
+    if not (is_usual and x.is_contiguous()):
+        return None, False
     if kind == "dropout":
-        return Call(DropoutFunction, (x, draw_key(), layer.p))
-    return Call(NamedActivationFunction, (x, activations[0]))
+        return (DropoutFunction, (x, draw_key(), layers[0].p), 0), True
+    if kind == "activation":
+        return (NamedActivationFunction, (x, activations[0]), 0), True
+    if norm := norms.describe(layers[0], x):
+        is_plain = is_plain and _C.are_readable(norm.weight, norm.bias)
+        return norm.call(x, activations[0], is_chained), is_plain
+    return None, False
 
 
 def _compute(x: Tensor, stages: list[Stage], policy: Policy | None) -> Tensor:
     chain = None
     for stage in stages:
-        kind, layers, activations, parameters = stage
-        is_chosen = policy is None or policy(x, parameters)
-        if is_chosen and kind == "dense" and checks.are_layers(x, *parameters):
-            args = tuple(activations), foldable(x), *parameters
-            call, is_plain = (SequentialFunction, args, 1), True
-        else:
-            call = _call_for(stage, x, bool(chain)) if is_chosen else None  # type: ignore[assignment]
-            is_plain = bool(call) and checks.are_plain(*call[1])
-        if chain and not (is_plain and call[1][call[2]] is x):
+        # A chain goes on wherever it can, as a stage costs less in it than by itself.
+        is_chosen = policy is None or (chain and stage[0] != "dense") or policy(x, stage[3])
+        call, is_plain = _call_for(stage, x, bool(chain)) if is_chosen else (None, False)
+        if chain and not (call and is_plain and call[1][call[2]] is x):
             # Whatever is done to x next must be done to the tensor that has its history.
             x, chain = chain.finish(), None
-            call = call and _call_for(stage, x, False)  # type: ignore[assignment]
+            call, is_plain = _call_for(stage, x, False) if call else (None, False)
 
-        if not call:
-            for layer in layers:  # which know best what to make of anything unusual
+        if call is None:
+            for layer in stage[1]:  # which know best what to make of anything unusual
                 x = layer(x)
-            continue
-        function, args, input_at = call
-        if chain or (is_plain and stage is not stages[-1] and checks.is_tracked(*args)):
+        elif chain or (is_plain and stage is not stages[-1] and checks.is_tracked(*call[1])):
             chain = chain or Chain()
-            x = chain.apply(function, input_at, *args)
+            x = chain.apply(*call)
         else:
-            x = function.apply_directly(*args) if is_plain else run(function, *args)
+            x = call[0].apply_directly(*call[1]) if is_plain else run(call[0], *call[1])
     return chain.finish() if chain else x
 
 

@@ -5,15 +5,13 @@ do, but on a `ctx` of ours, and one node then saves what they all saved.
 """
 
 from collections.abc import Sequence
-from copy import copy
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from torchnn.core.function import Function
-from torchnn.core.internals import release_saved_tensors, wanted_grads
+from torchnn.core.internals import release_saved_tensors, set_grad_mode, wanted_grads
 from torchnn.core.kernel import Grads
 
 
@@ -22,10 +20,8 @@ def add(a: Tensor | None, b: Tensor | None) -> Tensor | None:
     return b if a is None else a if b is None else a + b
 
 
-class Call(NamedTuple):
-    function: type[Function]
-    args: Sequence[object]
-    input_at: int = 0  # which argument is the output of the Function before
+# A Function, its arguments, and which of those is the output of the Function before.
+Call = tuple[type[Function], Sequence[object], int]
 
 
 class Link(FunctionCtx):
@@ -46,7 +42,7 @@ class Link(FunctionCtx):
 
 
 class Chain:
-    """For plain tensors that nothing is watching. Results have no history until `finish`."""
+    """For plain tensors that only autograd is watching. Results have no history until `finish`."""
 
     def __init__(self) -> None:
         self.links: list[Link] = []
@@ -55,14 +51,17 @@ class Chain:
         self.saved: list[Tensor | None] = []
         self.is_tracked = False
 
-    def apply(self, function: type[Function], input_at: int, *args: object) -> Tensor:
+    def apply(self, function: type[Function], args: Sequence[object], input_at: int) -> Tensor:
         link, needs = Link(), [isinstance(arg, Tensor) and arg.requires_grad for arg in args]
         self.args += args
         if self.links:  # the input is no argument of the node, but one of its outputs
             self.args[input_at - len(args)], needs[input_at] = None, self.is_tracked
         self.is_tracked, link.needs_input_grad = True in needs, tuple(needs)
-        with torch.set_grad_enabled(False):
+        try:
+            set_grad_mode(False)
             result = function.forward(link, *args)
+        finally:
+            set_grad_mode(True)
         outputs = result if function.returns_intermediates else (result,)
         link.function, link.input_at, link.output_count = function, input_at, len(outputs)
         link.saved_count = len(link.saved_tensors)
@@ -98,7 +97,9 @@ class ChainFunction(Function):
         count = links[-1].output_count
         upstreams = [*grads[count:], *grads[:count]] if len(grads) > 1 else None
         grad, results = None if upstreams else grads[0], [None] * len(needs)
-        for link in map(copy, reversed(links)):  # a retained graph may be in use on other threads
+        for original in reversed(links):
+            link = Link()  # a copy, as a retained graph may be in use on other threads
+            link.__dict__.update(original.__dict__)
             start = len(needs) - len(link.needs_input_grad)
             own = _pop(needs, len(link.needs_input_grad))
             own[link.input_at] |= True in needs

@@ -31,9 +31,8 @@ def are_layers(input: object, *parameters: object) -> bool:
     return not is_watched() and not is_autocast_enabled("cpu") and _C.are_layers(input, *parameters)
 
 
-def are_plain(*args: object) -> bool:
-    """Whether the tensors among these are plain CPU memory, and nothing is watching."""
-    return not is_watched() and _C.are_readable(*[arg for arg in args if isinstance(arg, Tensor)])
+def are_plain(*tensors: Tensor | None) -> bool:
+    return not is_watched() and _C.are_readable(*tensors)
 
 
 def are_features(input: object, normalized_shape: object, *vectors: object) -> bool:

@@ -102,6 +102,7 @@ def forward_mode_enabled() -> AbstractContextManager[None]:
 _saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", lambda _: [checkpoint])
 _will_execute = _find("_C._will_engine_execute_node", lambda node: True)
 _clear_saved = _find("_C._FunctionBase.maybe_clear_saved_tensors", lambda ctx: None)
+set_grad_mode = _find("_C._set_grad_enabled", torch.set_grad_enabled)  # without a context manager
 # Whether the running backward pass keeps its graph, so that another may read the saved tensors.
 retains_graph = _find("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
 
