@@ -28,7 +28,11 @@ import torchnn
 def test_the_table_has_every_function(plain_device, heads_fused, monkeypatch):
     ops = [Op(name, plain_device) for name in OPS]
     seen = {op.ours(*op.args).grad_fn.name().removesuffix("Backward") for op in ops}
-    assert seen >= set(torchnn.ops.__all__) - {"Function", "LossOptions"}
+    assert seen >= set(torchnn.ops.__all__) - {
+        "Function",
+        "LossOptions",
+        "DropoutFunction",
+    }  # whose masks are not its twin's
 
 
 def test_gradcheck(op):

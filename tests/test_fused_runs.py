@@ -101,6 +101,19 @@ def test_a_bias_may_change_before_backward_as_the_twins_may():
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.parametrize("shape", [(300, 70), (2, 300), (3, 70, 5), (2, 3, 40)], ids=str)
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, nn.LayerNorm, nn.RMSNorm])
+@pytest.mark.parametrize("activations", [[], [nn.GELU()], [nn.Tanh()]], ids=str)
+def test_a_norm_applies_the_mask_that_dropout_would(instruction_set, shape, norm, activations):
+    layers = norm(shape[1 if norm is nn.BatchNorm1d else -1], 0.1), *activations, torchnn.Dropout()
+    x, upstream, results = leaf(*shape), torch.randn(shape), []
+    for model in torchnn.Sequential(*layers), nn.Sequential(*layers):
+        torch.manual_seed(1)
+        output = model(x)
+        results.append((output, torch.autograd.grad(output, [x, *model.parameters()], upstream)))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
 def test_under_autocast():
     twin, x, results = tabular(nn.LayerNorm).eval(), torch.randn(64, 8), []
     for model in as_ours(deepcopy(twin)), twin:

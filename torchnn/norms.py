@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torchnn.core import checks
 from torchnn.core.chain import Call
 from torchnn.core.internals import buffer, parameter, weight_and_bias
-from torchnn.core.norm import NORMS, Norm, Running, check_vectors
 from torchnn.core.run import run
 from torchnn.ops.batch_norm import check_batch
+from torchnn.ops.norm import NORMS, Dropout, Norm, Running, check_vectors
 from torchnn.ops.rms_norm import DEFAULT_EPS, savable
 
 
@@ -22,11 +22,13 @@ class NormCall(NamedTuple):
     running: Running | None
     norm: Norm
 
-    def call(self, input: Tensor, activation: str, is_private: bool) -> Call:
+    def call(
+        self, input: Tensor, activation: str, is_private: bool, dropout: Dropout | None = None
+    ) -> Call:
         """`is_private` says that no user holds the input, and so none can change it."""
         if self.norm.kind == "rms" and not is_private:
             input = savable(input, self.weight)
-        return NORMS[self.norm.kind], (input, *self, activation), 0
+        return NORMS[self.norm.kind], (input, *self, activation, dropout), 0
 
     def apply(self, input: Tensor) -> Tensor:
         function, args, _ = self.call(input, "none", False)

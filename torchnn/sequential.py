@@ -1,7 +1,7 @@
 """A Sequential that computes each run of layers that we can fuse as one autograd node.
 
 A run is cut into *stages*, each of which is one Function: Dense layers with their activations, a
-norm with its activation, a dropout, or an activation by itself.
+norm with its activation and dropout, or one of those two by itself.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -34,6 +34,10 @@ Policy = Callable[[Tensor, Sequence[Tensor | None]], bool]
 Stage = tuple[str, list[Any], list[str], list[Tensor | None]]
 
 
+def _ends_in_dropout(stage: Stage) -> bool:
+    return isinstance(stage[1][-1], nn.Dropout)
+
+
 def _call_for(stage: Stage, x: Tensor, is_chained: bool) -> tuple[Call | None, bool]:
     """The Function that computes a stage, or None if anything about it is unusual. Also whether
     its arguments are plain CPU tensors that nothing is watching, as a chained `x` is known to be.
@@ -57,10 +61,12 @@ def _call_for(stage: Stage, x: Tensor, is_chained: bool) -> tuple[Call | None, b
         return (DropoutFunction, (x, draw_key(), layers[0].p), 0), True
     if kind == "activation":
         return (NamedActivationFunction, (x, activations[0]), 0), True
-    if norm := norms.describe(layers[0], x):
-        is_plain = is_plain and _C.are_readable(norm.weight, norm.bias)
-        return norm.call(x, activations[0], is_chained), is_plain
-    return None, False
+    norm, has_dropout = norms.describe(layers[0], x), _ends_in_dropout(stage)
+    is_plain = is_plain and norm is not None and _C.are_readable(norm.weight, norm.bias)
+    if norm is None or (has_dropout and not is_plain):
+        return None, False
+    dropout = (draw_key(), layers[-1].p) if has_dropout else None
+    return norm.call(x, activations[0], is_chained, dropout), is_plain
 
 
 def _compute(x: Tensor, stages: list[Stage], policy: Policy | None) -> Tensor:
@@ -111,7 +117,7 @@ def call_fused(layers: Iterable[nn.Module], x: Tensor, policy: Policy | None = N
         elif kind == "activation":
             name = fuses_as if type(fuses_as) is str else fuses_as(layer)
             if name and stages:  # at the start of a run, it may work in place on the user's tensor
-                if stages[-1][2][-1:] == ["none"]:
+                if stages[-1][2][-1:] == ["none"] and not _ends_in_dropout(stages[-1]):
                     stages[-1][1].append(layer)
                     stages[-1][2][-1] = name
                 else:
@@ -124,7 +130,11 @@ def call_fused(layers: Iterable[nn.Module], x: Tensor, policy: Policy | None = N
             pending += [*layer][::-1]
             continue
         elif type(layer.p) is float and 0 <= layer.p <= 1 and (stages or not layer.inplace):
-            if layer.training and layer.p:
+            if not (layer.training and layer.p):
+                continue
+            if stages and stages[-1][0] == "norm" and not _ends_in_dropout(stages[-1]):
+                stages[-1][1].append(layer)
+            else:
                 stages.append((kind, [layer], [], []))
             continue
         x, stages, is_training = layer(_compute(x, stages, policy)), [], False

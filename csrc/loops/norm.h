@@ -1,11 +1,12 @@
 // What the norms share. Each computes y = f(n w + b), where n = (x - mean) * inverse_std and f is
-// an activation or none.
+// an activation, a dropout, both or neither.
 #pragma once
 
 #include <cmath>
 #include <memory>
 
 #include "activation.h"
+#include "dropout_mask.h"
 
 TORCHNN_BEGIN_KERNELS
 
@@ -143,23 +144,45 @@ Table for_each_slab(const Stack& x, Sums sums, const Function& function) {
   });
 }
 
+// The key and the probability of a dropout that follows the activation.
+using FusedDropout = std::optional<std::tuple<Tensor, double>>;
+
+// What a norm applies to its result while that is in cache.
+struct NormTail {
+  const Activation* activation;
+  std::optional<DropoutMask> dropout;
+
+  NormTail(std::string_view activation_name, const FusedDropout& given)
+      : activation(activation_named(activation_name)) {
+    if (given) dropout.emplace(std::get<0>(*given), std::get<1>(*given));
+  }
+  // The mask goes by the index in x, which a slab knows only if its rows are x's.
+  bool suits(const View& x, bool has_rows_of_x) const {
+    return !dropout || (has_rows_of_x && x.numel() < Index(1) << 32);
+  }
+};
+
 // Forward on one slab. `affine(x, z)` writes z = n w + b.
 template <class Affine>
-void write_output(const Slab& slab, Tile x, const Stack& y, const Activation* activation,
+void write_output(const Slab& slab, Tile x, const Stack& y, const NormTail& tail,
                   const Affine& affine) {
   const Tile z = tile_for(slab.of(y), slab.scratch[1]);
   affine(x, z);
-  if (activation) activation->apply_to_tile(z, {}, slab.rows, slab.cols);
+  if (tail.activation) tail.activation->apply_to_tile(z, {}, slab.rows, slab.cols);
+  if (tail.dropout) tail.dropout->apply_to_tile(z, slab.row, slab.rows, slab.cols);
   write(z, slab.of(y));
 }
 
 // The gradient of z from that of y, in scratch[1] at most. The gate is computed again from x.
 template <class Affine>
-Tile read_gradient(const Slab& slab, Tile x, const Stack& grad, const Activation* activation,
+Tile read_gradient(const Slab& slab, Tile x, const Stack& grad, const NormTail& tail,
                    const Affine& affine) {
-  if (!activation) return read(slab.of(grad), slab.scratch[1]);
+  const Activation* activation = tail.activation;
+  if (!activation && !tail.dropout) return read(slab.of(grad), slab.scratch[1]);
   const Tile g{slab.scratch[1], padded(slab.cols)}, gate{slab.scratch[2], padded(slab.cols)};
   gather(slab.of(grad), g);
+  if (tail.dropout) tail.dropout->apply_to_tile(g, slab.row, slab.rows, slab.cols);
+  if (!activation) return g;
   affine(x, gate);
   if (activation->reads == BackwardReads::output) {
     activation->apply_to_tile(gate, {}, slab.rows, slab.cols);
@@ -168,9 +191,13 @@ Tile read_gradient(const Slab& slab, Tile x, const Stack& grad, const Activation
   return g;
 }
 
+// Empty if the dropout cannot be fused.
+using NormResults = std::optional<std::array<Tensor, 2>>;
+using NormGradients = std::optional<std::array<Tensor, 3>>;
+
 // The gradients of x, w and b. Those of w and b are the two sums.
-inline std::array<Tensor, 3> norm_gradients(Tensor grad_x, const Table& sums, Index cols,
-                                            const View& weight, const std::vector<bool>& needs) {
+inline NormGradients norm_gradients(Tensor grad_x, const Table& sums, Index cols,
+                                    const View& weight, const std::vector<bool>& needs) {
   std::array<Tensor, 3> grads{std::move(grad_x)};
   for (int i = 1; i < 3; ++i) {
     if (!needs[i]) continue;

@@ -73,9 +73,10 @@ struct RowNorm {
     }
   }
 
-  static std::array<Tensor, 2> forward(Tensor input, OptionalTensor weight, OptionalTensor bias,
-                                       double eps, std::string_view activation_name) {
-    const Activation* activation = activation_named(activation_name);
+  static NormResults forward(Tensor input, OptionalTensor weight, OptionalTensor bias, double eps,
+                             std::string_view activation, FusedDropout dropout) {
+    const NormTail tail(activation, dropout);
+    if (!tail.suits(input, true)) return {};
     const Stack x{checked(input.input_matrix()), 1, 0};
     const Table parameters = parameters_of(weight, bias, x.first.cols);
     Tensor output = Tensor::empty(input.dtype, input.shape, input.ndim);
@@ -85,10 +86,10 @@ struct RowNorm {
     for_each_slab(x, Sums::none, [&](const Slab& slab) {
       const Tile values = read(slab.of(x), slab.scratch[0]);
       measure(slab, values, statistics, Real(eps));
-      write_output(slab, values, y, activation,
+      write_output(slab, values, y, tail,
                    [&](Tile from, Tile to) { affine(slab, statistics, parameters, from, to); });
     });
-    return {std::move(output), std::move(saved)};
+    return std::array{std::move(output), std::move(saved)};
   }
 
   // With h = g w: dx = (h - mean(h) - n mean(h n)) inverse_std. RMSNorm has no mean(h).
@@ -124,11 +125,13 @@ struct RowNorm {
     if (r < slab.rows) differentiate_rows<0>(slab, r, statistics, weight, x, g, dx);
   }
 
-  static std::array<Tensor, 3> backward(Tensor upstream, Tensor input, OptionalTensor weight,
-                                        OptionalTensor bias, Tensor saved, double /* eps */,
-                                        std::string_view activation_name, std::vector<bool> needs) {
+  static NormGradients backward(Tensor upstream, Tensor input, OptionalTensor weight,
+                                OptionalTensor bias, Tensor saved, double /* eps */,
+                                std::string_view activation, std::vector<bool> needs,
+                                FusedDropout dropout) {
     require(needs.size() == 3, "needs must cover the input, the weight and the bias");
-    const Activation* activation = activation_named(activation_name);
+    const NormTail tail(activation, dropout);
+    if (!tail.suits(input, true)) return {};
     const Stack x{checked(input.input_matrix()), 1, 0};
     const Index rows = x.first.rows, cols = x.first.cols;
     const Stack grad{checked(upstream.input_matrix(), rows, cols), 1, 0};
@@ -138,7 +141,7 @@ struct RowNorm {
     const Stack dx{grad_x.matrix(), 1, 0};
     const Table sums = for_each_slab(x, Sums::of_columns, [&](const Slab& slab) {
       const Tile values = read(slab.of(x), slab.scratch[0]);
-      const Tile g = read_gradient(slab, values, grad, activation, [&](Tile from, Tile to) {
+      const Tile g = read_gradient(slab, values, grad, tail, [&](Tile from, Tile to) {
         affine(slab, statistics, parameters, from, to);
       });
       const Tile result = dx ? tile_for(slab.of(dx), slab.scratch[2]) : Tile{slab.scratch[2], 0};

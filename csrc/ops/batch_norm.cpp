@@ -95,9 +95,8 @@ struct BatchNorm {
     }
   }
 
-  static std::array<Tensor, 2> forward(Tensor& input, const View& weight, const View& bias,
-                                       double eps, const Activation* activation, const View& mean,
-                                       const View& variance) {
+  static NormResults forward(Tensor& input, const View& weight, const View& bias, double eps,
+                             const NormTail& tail, const View& mean, const View& variance) {
     const Stack x = stack_of(input);
     const Index size = channels(x);
     const Table statistics(4, size);
@@ -116,10 +115,10 @@ struct BatchNorm {
     scatter(statistics, saved.matrix());
     const Stack y = stack_of(output);
     for_each_slab(x, Sums::none, [&](const Slab& slab) {
-      write_output(slab, read(slab.of(x), slab.scratch[0]), y, activation,
+      write_output(slab, read(slab.of(x), slab.scratch[0]), y, tail,
                    [&](Tile from, Tile to) { affine(slab, statistics[kMean], line, from, to); });
     });
-    return {std::move(output), std::move(saved)};
+    return std::array{std::move(output), std::move(saved)};
   }
 
   // dx = (g - (x - mean) slope - offset) scale. `trend` holds the slope and the offset, if any.
@@ -142,10 +141,9 @@ struct BatchNorm {
   // dx = (g - mean(g) - n mean(g n)) scale in training, and g scale otherwise. The two means are
   // the gradients of b and w over the count, so in training one pass finds those and another writes
   // dx.
-  static std::array<Tensor, 3> backward(Tensor& upstream, Tensor& input, const View& weight,
-                                        const View& bias, const View& saved,
-                                        const Activation* activation,
-                                        const std::vector<bool>& needs, bool is_training) {
+  static NormGradients backward(Tensor& upstream, Tensor& input, const View& weight,
+                                const View& bias, const View& saved, NormTail tail,
+                                const std::vector<bool>& needs, bool is_training) {
     const Stack x = stack_of(input);
     Stack grad = stack_of(upstream);
     const Index size = channels(x);
@@ -154,13 +152,14 @@ struct BatchNorm {
     Tensor grad_x = needs[0] ? Tensor::empty(input.dtype, input.shape, input.ndim) : Tensor();
     const Stack dx = grad_x ? stack_of(grad_x) : Stack{};
     const auto gradient = [&](const Slab& slab, Tile values) {
-      return read_gradient(slab, values, grad, activation, [&](Tile from, Tile to) {
+      return read_gradient(slab, values, grad, tail, [&](Tile from, Tile to) {
         affine(slab, statistics[kMean], line, from, to);
       });
     };
 
-    // The activation's backward is done only once if dx can hold its result without rounding.
-    const bool parks_gradient = is_training && activation && dx && input.dtype == kRealDtype;
+    // The tail's backward is done only once if dx can hold its result without rounding.
+    const bool parks_gradient =
+        is_training && (tail.activation || tail.dropout) && dx && input.dtype == kRealDtype;
     const Table sums = for_each_slab(x, kSums, [&](const Slab slab) {
       const Tile values = read(slab.of(x), slab.scratch[0]), g = gradient(slab, values);
       const Real* const mean = statistics[kMean];
@@ -171,7 +170,7 @@ struct BatchNorm {
       if (parks_gradient) scatter(g, slab.of(dx));
       if (dx && !is_training) write_dx(slab, mean, line[0], {}, values, g, dx);
     });
-    if (parks_gradient) grad = dx, activation = nullptr;
+    if (parks_gradient) grad = dx, tail.activation = nullptr, tail.dropout.reset();
 
     const Table trend(2, size);
     const Real terms = Real(count(x));
@@ -196,23 +195,26 @@ struct BatchNorm {
 inline bool has_many_positions(const View& x) { return x.size(2, x.ndim) >= 32; }
 
 // Given a mean and a variance, it uses those and not the batch's.
-inline std::array<Tensor, 2> batch_norm(Tensor x, OptionalTensor weight, OptionalTensor bias,
-                                        double eps, std::string_view activation,
-                                        OptionalTensor mean, OptionalTensor variance) {
+inline NormResults batch_norm(Tensor x, OptionalTensor weight, OptionalTensor bias, double eps,
+                              std::string_view activation, OptionalTensor mean,
+                              OptionalTensor variance, FusedDropout dropout) {
+  const NormTail tail(activation, dropout);
+  if (!tail.suits(x, x.ndim == 2)) return {};
   const auto forward = has_many_positions(x) ? BatchNorm<true>::forward : BatchNorm<false>::forward;
-  return forward(x, weight, bias, eps, activation_named(activation), mean, variance);
+  return forward(x, weight, bias, eps, tail, mean, variance);
 }
 
-inline std::array<Tensor, 3> batch_norm_backward(Tensor grad, Tensor x, OptionalTensor weight,
-                                                 OptionalTensor bias, Tensor statistics,
-                                                 double /* eps */, std::string_view activation,
-                                                 std::vector<bool> needs, bool is_training) {
+inline NormGradients batch_norm_backward(Tensor grad, Tensor x, OptionalTensor weight,
+                                         OptionalTensor bias, Tensor statistics, double /* eps */,
+                                         std::string_view activation, std::vector<bool> needs,
+                                         bool is_training, FusedDropout dropout) {
+  const NormTail tail(activation, dropout);
+  if (!tail.suits(x, x.ndim == 2)) return {};
   require(needs.size() == 3, "needs must cover the input, the weight and the bias");
   require(grad.has_shape_of(x), "an operand has the wrong shape");
   const auto backward =
       has_many_positions(x) ? BatchNorm<true>::backward : BatchNorm<false>::backward;
-  return backward(grad, x, weight, bias, statistics, activation_named(activation), needs,
-                  is_training);
+  return backward(grad, x, weight, bias, statistics, tail, needs, is_training);
 }
 
 // Counts a batch, and moves the running statistics towards its own. Returns None.

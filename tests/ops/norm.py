@@ -18,6 +18,7 @@ from torchnn.core.activation import ACTIVATIONS
 from torchnn.norms import describe
 
 dtypes = pytest.mark.parametrize("dtype", FLOATS, ids=str)
+NAMES = [f"{name}:0.2" if name == "leaky_relu" else name for name in ACTIVATIONS]
 
 
 class NormTests:
@@ -108,7 +109,7 @@ class NormTests:
 
         check(Fused.apply, partial(activated, module, activation), x, *module.parameters())
 
-    @pytest.mark.parametrize("activation", ACTIVATIONS)
+    @pytest.mark.parametrize("activation", NAMES)
     @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
     def test_with_an_activation(self, device, activation, dtype):
         if device != "cpu":
@@ -117,7 +118,7 @@ class NormTests:
             module = trained(self.module(21, 1e-5)).train(training)
             self.check_fused(module, activation, leaf(90, 21, dtype=dtype))
 
-    @pytest.mark.parametrize("activation", ACTIVATIONS)
+    @pytest.mark.parametrize("activation", NAMES)
     def test_tangents_with_an_activation(self, activation):
         module = trained(self.module(5)).double().eval()
         tensors = torch.randn(4, 5).double(), *[p.detach() for p in module.parameters()]

@@ -6,7 +6,7 @@
     dx = r w (g - db / M - n dw / M)
 
 In evaluation the running statistics stand for the batch's. They are constants, so dx = r w g.
-The formulas and the Function's methods, which all norms share, are in core/norm.py.
+The formulas and the Function's methods, which all norms share, are in ops/norm.py.
 """
 
 from collections.abc import Sequence
@@ -16,13 +16,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnn.core import checks, norm
+from torchnn.core import checks
 from torchnn.core.dtypes import COMPUTE_DTYPE, widen
 from torchnn.core.extension import _C
 from torchnn.core.kernel import Grads, kernel
-from torchnn.core.norm import Norm, NormFunction, Running
 from torchnn.core.options import as_number
 from torchnn.core.run import run
+from torchnn.ops import norm
+from torchnn.ops.norm import Norm, NormFunction, Running
 
 
 def _fixed_statistics(mean: Tensor, variance: Tensor, eps: float) -> list[Tensor]:

@@ -5,7 +5,7 @@
     dx = r (h - mean(h) - n mean(h n)), with h = g w
     dw = Σ g n and db = Σ g, over the rows
 
-The formulas and the Function's methods, which all norms share, are in core/norm.py.
+The formulas and the Function's methods, which all norms share, are in ops/norm.py.
 """
 
 from collections.abc import Sequence
@@ -15,11 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnn.core import checks, norm
+from torchnn.core import checks
 from torchnn.core.extension import _C
 from torchnn.core.kernel import Grads, kernel
-from torchnn.core.norm import INVERSE_STD, MEAN, Norm, NormFunction
 from torchnn.core.options import as_number
+from torchnn.ops import norm
+from torchnn.ops.norm import INVERSE_STD, MEAN, Norm, NormFunction
 
 
 def _torch_takes(x: Tensor, weight: Tensor | None, bias: Tensor | None, activation: str) -> bool:

@@ -5,7 +5,7 @@
     dx = r (h - n mean(h n)), with h = g w
     dw = Σ g n, over the rows
 
-The formulas and the Function's methods, which all norms share, are in core/norm.py.
+The formulas and the Function's methods, which all norms share, are in ops/norm.py.
 """
 
 from collections.abc import Sequence
@@ -15,13 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnn.core import checks, norm
+from torchnn.core import checks
 from torchnn.core.dtypes import COMPUTE_DTYPE
 from torchnn.core.extension import _C
 from torchnn.core.internals import rms_norm_backward_in_torch, rms_norm_in_torch
 from torchnn.core.kernel import Grads, kernel
-from torchnn.core.norm import Norm, NormFunction
 from torchnn.core.options import as_number
+from torchnn.ops import norm
+from torchnn.ops.norm import Norm, NormFunction
 
 DEFAULT_EPS = {dtype: torch.finfo(wide).eps for dtype, wide in COMPUTE_DTYPE.items()}
 

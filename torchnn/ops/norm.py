@@ -35,9 +35,14 @@ from torchnn.core.internals import is_recording_for_export, is_watched
 from torchnn.core.kernel import Grads, Kernel, kernel
 from torchnn.core.options import as_integer
 from torchnn.core.run import run
+from torchnn.ops.dropout import apply_dropout
 
 INVERSE_STD, MEAN, MEAN_REST, VARIANCE = range(4)
 NORMS: dict[str, type["NormFunction"]] = {}  # by kind
+
+# The key and the probability of a dropout after the activation. Only plain CPU tensors that nothing
+# is watching may have one.
+Dropout = tuple[Tensor, float]
 
 
 class Running(NamedTuple):
@@ -69,14 +74,19 @@ class Norm(NamedTuple):
         bias: Tensor | None,
         running: Running | None,
         activation: str = "none",
+        dropout: Dropout | None = None,
     ) -> Sequence[Tensor]:
         """y and the statistics. In training it updates `running`."""
         compute = NORMS[self.kind].forward_kernel
-        if self.kind != "batch":
-            return compute(x, weight, bias, self.eps, activation)
-        if running and not self.training:
-            return compute(x, weight, bias, self.eps, activation, running.mean, running.variance)
-        y, statistics = compute(x, weight, bias, self.eps, activation, None, None)
+        args: Sequence[object] = x, weight, bias, self.eps, activation
+        if self.kind == "batch":
+            args = *args, *(running[:2] if running and not self.training else (None, None))
+        results = NotImplemented if dropout is None else compute.cpu(*args, dropout)
+        y, statistics = compute(*args) if results is NotImplemented else results
+        if dropout and results is NotImplemented:
+            y = apply_dropout(y, *dropout)
+        if not self.training:
+            return y, statistics
         if running and x.numel():
             track_batch(statistics, *running, self.momentum)
             if not is_watched():
@@ -95,14 +105,17 @@ class Norm(NamedTuple):
         statistics: Tensor,
         activation: str,
         needs: Sequence[bool],
+        dropout: Dropout | None = None,
     ) -> Grads:
         """The gradients of x, the weight and the bias. Only an activation needs `bias`."""
         compute = NORMS[self.kind].backward_kernel
-        if self.kind != "batch":
-            return compute(grad, x, weight, bias, statistics, self.eps, activation, needs)
-        return compute(
-            grad, x, weight, bias, statistics, self.eps, activation, needs, self.training
-        )
+        args: Sequence[object] = x, weight, bias, statistics, self.eps, activation, needs
+        args = (*args, self.training) if self.kind == "batch" else args
+        if dropout and not (torch.is_grad_enabled() or is_watched()):
+            grads = compute.cpu(grad, *args, dropout)
+            if grads is not NotImplemented:
+                return grads
+        return compute(apply_dropout(grad, *dropout) if dropout else grad, *args)
 
     def jvp(
         self,
@@ -282,8 +295,9 @@ class NormFunction(Function):
         running: Running | None,
         norm: Norm,
         activation: str = "none",
+        dropout: Dropout | None = None,
     ) -> tuple[Tensor, ...]:
-        y, statistics = norm.forward(x, weight, bias, running, activation)
+        y, statistics = norm.forward(x, weight, bias, running, activation, dropout)
         needs, is_activated = ctx.needs_input_grad, activation != "none"
         # An activation's slope needs the bias. PyTorch lets that change before backward, so a copy
         # is saved. Whatever gradient a second derivative sends to the copy is the bias's.
@@ -291,7 +305,7 @@ class NormFunction(Function):
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(statistics)
         ctx.save_for_backward(x, weight if needs[0] or is_activated else None, statistics, *copies)
-        ctx.norm, ctx.activation = norm, activation
+        ctx.norm, ctx.activation, ctx.dropout = norm, activation, dropout
         return y, statistics, *copies
 
     @staticmethod
@@ -301,8 +315,10 @@ class NormFunction(Function):
         x, weight, statistics, bias = (*ctx.saved_tensors, None)[:4]
         needs, grads = ctx.needs_input_grad[:3], (None,) * 3
         if grad is not None:
-            grads = ctx.norm.backward(grad, x, weight, bias, statistics, ctx.activation, needs)
-        return *grads[:2], add(grads[2], grad_copy) if needs[2] else None, None, None, None
+            grads = ctx.norm.backward(
+                grad, x, weight, bias, statistics, ctx.activation, needs, ctx.dropout
+            )
+        return *grads[:2], add(grads[2], grad_copy) if needs[2] else None, *[None] * 4
 
     @staticmethod
     def jvp(ctx: Any, *dots: Tensor | None) -> tuple[Tensor | None, ...]:
