@@ -1,7 +1,7 @@
 """Reads a norm layer, ours or its twin, for those who compute it without calling it."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -35,7 +35,7 @@ class NormCall(NamedTuple):
         return function.apply_directly(*args) if checks.are_alike(input) else run(function, *args)
 
 
-def batch_state(module: Any) -> tuple[Any, Any, Any, bool]:
+def batch_state(module: nn.BatchNorm1d) -> tuple[Tensor | None, Tensor | None, Tensor | None, bool]:
     """The running mean, variance and count that a BatchNorm uses now, and whether it trains."""
     if module.training and not module.track_running_stats:
         return None, None, None, True
@@ -59,13 +59,13 @@ def _fit(input: Tensor, shape: Sequence[int] | None, *vectors: Tensor | None) ->
     return input.numel() > 0 and (shape is None or tuple(shape) == features)
 
 
-def describe(module: Any, input: Tensor) -> NormCall | None:
+def describe(module: nn.LayerNorm | nn.RMSNorm | nn.BatchNorm1d, input: Tensor) -> NormCall | None:
     """What the module would compute, or None for a call that is off the CPU, unusual or wrong.
 
     It changes nothing, and reads only the input's shape, dtype and device.
     """
     weight: Tensor | None
-    eps = module.eps
+    eps: float | None
     if isinstance(module, nn.BatchNorm1d):
         weight, bias = weight_and_bias(module)
         mean, variance, batches, training = batch_state(module)
@@ -73,7 +73,7 @@ def describe(module: Any, input: Tensor) -> NormCall | None:
             return None
         try:
             running, momentum, eps = check_batch(
-                input, mean, variance, batches, training, module.momentum, eps
+                input, mean, variance, batches, training, module.momentum, module.eps
             )
         except (TypeError, ValueError):
             return None
@@ -87,5 +87,5 @@ def describe(module: Any, input: Tensor) -> NormCall | None:
         kind, weight, bias = "rms", parameter(module, "weight"), None
     if not _fit(input, module.normalized_shape, weight, bias):
         return None
-    eps = DEFAULT_EPS[input.dtype] if eps is None and kind == "rms" else eps
+    eps = DEFAULT_EPS[input.dtype] if module.eps is None and kind == "rms" else module.eps
     return NormCall(weight, bias, None, Norm(kind, eps)) if type(eps) is float else None

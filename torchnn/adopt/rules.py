@@ -136,7 +136,7 @@ def softmax(module: nn.Softmax, input: Tensor) -> Tensor:
     return F.softmax(input, -1) if is_last else NotImplemented
 
 
-def norm(module: nn.Module, input: Tensor) -> Tensor:
+def norm(module: nn.LayerNorm | nn.RMSNorm | nn.BatchNorm1d, input: Tensor) -> Tensor:
     call = describe(module, input) if _pays(input) and input.is_contiguous() else None
     return NotImplemented if call is None else call.apply(input)
 

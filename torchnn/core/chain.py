@@ -5,7 +5,7 @@ do, but on a `ctx` of ours, and one node then saves what they all saved.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
@@ -19,6 +19,8 @@ def add(a: Tensor | None, b: Tensor | None) -> Tensor | None:
     """The sum of two gradients, either of which may be missing."""
     return b if a is None else a if b is None else a + b
 
+
+T = TypeVar("T")
 
 # A Function, its arguments, and which of those is the output of the Function before.
 Call = tuple[type[Function], Sequence[object], int]
@@ -105,7 +107,10 @@ class ChainFunction(Function):
             own[link.input_at] |= True in needs
             if True not in own:
                 break
-            link.needs_input_grad, link.saved_tensors = tuple(own), _pop(saved, link.saved_count)
+            link.needs_input_grad, link.saved_tensors = (
+                tuple(own),
+                (*_pop(saved, link.saved_count),),
+            )
             first, *others = _pop(upstreams, link.output_count) if upstreams else (None,)
             own_grads = link.function.backward(link, add(grad, first), *others)
             own_grads = own_grads if isinstance(own_grads, tuple) else (own_grads,)
@@ -115,7 +120,7 @@ class ChainFunction(Function):
         return tuple(results)
 
 
-def _pop(items: list[Any], count: int) -> Any:
+def _pop(items: list[T], count: int) -> list[T]:
     """Removes and returns the last `count` items."""
     last = items[len(items) - count :]
     del items[len(items) - count :]

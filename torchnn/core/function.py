@@ -41,7 +41,7 @@ class Function(torch.autograd.Function):
     """
 
     returns_intermediates: ClassVar[bool] = False
-    forward_rule: ClassVar[Callable[..., Any]]
+    forward_rule: ClassVar[Callable[..., object]]
     _record: ClassVar[Callable[..., Any]]
 
     def __init_subclass__(cls) -> None:
@@ -54,7 +54,7 @@ class Function(torch.autograd.Function):
             cls.jvp = staticmethod(torch.autograd.Function.jvp)  # type: ignore[method-assign]
 
     @classmethod
-    def apply(cls, *args: Any) -> Any:
+    def apply(cls, *args: object) -> Any:
         if is_watched() and cls._is_left_to_autograd():
             outputs = cls.forward(NoContext(len(args)), *args)
         elif is_transformed():
@@ -66,7 +66,7 @@ class Function(torch.autograd.Function):
         return outputs[0] if cls.returns_intermediates else outputs
 
     @classmethod
-    def apply_directly(cls, *args: Any) -> Any:
+    def apply_directly(cls, *args: object) -> Any:
         """`apply` in fewer steps, for plain tensors that nothing is watching."""
         if is_grad_enabled():
             outputs = cls._record(*args)
@@ -82,11 +82,11 @@ class Function(torch.autograd.Function):
         return not can_transform_functions and is_transformed() and is_library_op(cls)
 
 
-def _unless_undefined(backward: Callable[..., Any], hides_others: bool) -> Callable[..., Any]:
+def _unless_undefined(backward: Callable[..., object], hides_others: bool) -> Callable[..., object]:
     """No upstream gradient gives none. Zeros would turn an infinite input into NaN."""
 
     @wraps(backward)
-    def guarded(ctx: Any, grad: Tensor | None, *others: Tensor | None) -> Any:
+    def guarded(ctx: Any, grad: Tensor | None, *others: Tensor | None) -> object:
         for other in others:
             if other is not None:
                 return backward(ctx, grad, *others)

@@ -24,11 +24,11 @@ from torchnn.core.internals import (
     is_transformed,
     is_watched,
 )
+from torchnn.core.library import Route as Route
 from torchnn.core.library import define_op
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Route = Callable[..., Any]
 Grads = Sequence[Tensor | None]
 
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)

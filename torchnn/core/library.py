@@ -11,6 +11,9 @@ from torch import Tensor
 
 from torchnn.core.options import LossOptions
 
+# Any one way of computing a kernel, or its shapes.
+Route = Callable[..., Any]
+
 _library = torch.library.Library("torchnn", "DEF")
 
 _SCHEMA_TYPES: dict[object, str] = {
@@ -32,11 +35,11 @@ _ABSENT = torch.uint8
 
 
 def define_op(
-    formula: Callable[..., Any],
-    shapes: Callable[..., Any],
-    cpu: Callable[..., Any],
-    otherwise: Callable[..., Any],
-) -> Callable[..., Any]:
+    formula: Route,
+    shapes: Route,
+    cpu: Route,
+    otherwise: Route,
+) -> Route:
     """Defines an op with the formula's name and annotations. Returns a function that calls it."""
     parameters = get_type_hints(formula)
     returns_one = parameters.pop("return") is Tensor

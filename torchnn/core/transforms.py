@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from torchnn.core.internals import forward_mode_enabled
+from torchnn.core.kernel import Grads, Route
 
 
 class Tape:
@@ -80,7 +81,7 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
     return value if type(value) is tuple else (value,)
 
 
-def _record(op: Any, recording: Recording, args: Sequence[Any]) -> tuple[Any, ...]:
+def _record(op: Any, recording: Recording, args: Sequence[object]) -> tuple[Any, ...]:
     """Runs `forward`, and returns its outputs and then its intermediates."""
     # Aliases tell apart two inputs that are one tensor here and two at an outer level.
     aliases = [arg.view_as(arg) if isinstance(arg, Tensor) else arg for arg in args]
@@ -110,7 +111,9 @@ def _is_float(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
-def _vjp_of_intermediates(op: Any, ctx: Any, saved: Sequence[Tensor]) -> tuple[Any, Any]:
+def _vjp_of_intermediates(
+    op: Any, ctx: Any, saved: Sequence[Tensor]
+) -> tuple[dict[int, Tensor], Route]:
     """The float intermediates and their vjp, both as dicts by position.
 
     Only second derivatives need this. The op's own `backward` knows nothing of its intermediates,
@@ -138,16 +141,16 @@ def is_library_op(op: Any) -> bool:
 def _transformable(op: Any) -> Any:
     class Transformable(torch.autograd.Function):
         @staticmethod
-        def forward(recording: Recording, *args: Any) -> Any:
+        def forward(recording: Recording, *args: object) -> tuple[object, ...]:
             return _record(op, recording, args)
 
         @staticmethod
-        def vmap(info: Any, in_dims: Any, *args: Any) -> Any:
+        def vmap(info: object, in_dims: tuple[int | None, ...], *args: Any) -> tuple[object, int]:
             # On batched tensors `forward` takes the formulas, whose ops batch by themselves.
             return torch.vmap(Transformable.forward, in_dims)(*args), 0
 
         @staticmethod
-        def setup_context(ctx: Any, inputs: Any, outputs: Any) -> None:
+        def setup_context(ctx: Any, inputs: Sequence[object], outputs: Sequence[object]) -> None:
             ctx.recording, *args = inputs
             values = [*args, *outputs]
             ctx.constants = dict(enumerate(_replace(args, Tensor, lambda _: None)))
@@ -162,7 +165,7 @@ def _transformable(op: Any) -> Any:
                 ctx.mark_dirty(*notes["dirty"])
 
         @staticmethod
-        def backward(ctx: Any, *grads: Any) -> Any:
+        def backward(ctx: Any, *grads: Tensor | None) -> Grads:
             saved, count, inputs = ctx.saved_tensors, ctx.recording.output_count, len(ctx.constants)
             tape, upstream = ctx.recording.replay(ctx, saved, "backward"), grads[:count]
             if tape.notes["materialize"]:
@@ -176,7 +179,7 @@ def _transformable(op: Any) -> Any:
             return None, *results
 
         @staticmethod
-        def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
+        def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Grads:
             # PyTorch turns forward mode off in here, which would make jacfwd(jacfwd(f)) zero.
             with forward_mode_enabled():
                 saved = [unpack_dual(tensor).primal for tensor in ctx.saved_tensors]
@@ -213,7 +216,9 @@ def _zeros_maker(tensor: Tensor) -> Zeros:
     return Zeros(tensor.shape, tensor.dtype, tensor.device)
 
 
-def _materialized(grads: Sequence[Tensor | None], zeros: Sequence[object]) -> tuple[Any, ...]:
+def _materialized(
+    grads: Sequence[Tensor | None], zeros: Sequence[object]
+) -> tuple[Tensor | None, ...]:
     return tuple(
         torch.zeros(z.shape, dtype=z.dtype, device=z.device)
         if grad is None and isinstance(z, Zeros)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from torchnn.core.checks import is_tracked
 from torchnn.core.kernel import PLAIN_TENSORS, triton_works
@@ -60,12 +60,12 @@ class _Layout:
         if not (is_split or isinstance(tensor, DTensor)):
             return _plain(tensor)
         spread = tensor if isinstance(tensor, DTensor) else self.replicated(tensor)
-        places: list[Any] = [Replicate()] * spread.device_mesh.ndim
+        places: list[Placement] = [Replicate()] * spread.device_mesh.ndim
         if is_split and class_dim is not None:
             places[self.axis] = Shard(class_dim)
         return _plain(spread.redistribute(placements=places).to_local())
 
-    def run(self, local_op: LocalOp, width: int, *arguments: Any) -> Any:
+    def run(self, local_op: LocalOp, width: int, *arguments: Tensor | None) -> Any:
         """`width` is the number of classes that this rank really has."""
         try:
             if self.shard is not None:

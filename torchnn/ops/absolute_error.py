@@ -47,12 +47,12 @@ class AbsoluteErrorFunction(Function):
         return loss, d
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, d_grad: Any = None) -> Grads:
+    def backward(ctx: Any, grad: Tensor | None, d_grad: Tensor | None = None) -> Grads:
         [d] = ctx.saved_tensors
         if grad is not None:
             from_loss = absolute_error_backward(grad, d, ctx.reduction)
             d_grad = from_loss if d_grad is None else d_grad + from_loss
-        return d_grad, -d_grad if ctx.needs_input_grad[1] else None, None
+        return d_grad, -d_grad if d_grad is not None and ctx.needs_input_grad[1] else None, None
 
     @staticmethod
     def jvp(ctx: Any, x_dot: Tensor, target_dot: Tensor, *_: None) -> tuple[Tensor, Tensor]:

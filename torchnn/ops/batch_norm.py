@@ -33,7 +33,7 @@ def _fixed_statistics(mean: Tensor, variance: Tensor, eps: float) -> list[Tensor
 
 def _forward_in_torch(
     x: Tensor, weight: Tensor, bias: Tensor, eps: float, activation: str, *fixed: Tensor
-) -> Any:
+) -> list[Tensor]:
     if activation != "none":
         return NotImplemented
     if training := fixed[0] is None:
@@ -50,9 +50,16 @@ def _forward_in_torch(
 
 
 def _backward_in_torch(
-    grad: Tensor, x: Tensor, weight: Tensor | None, _: Tensor, statistics: Tensor, *rest: Any
-) -> Any:
-    eps, activation, needs, training = rest
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    _: Tensor,
+    statistics: Tensor,
+    eps: float,
+    activation: str,
+    needs: Sequence[bool],
+    training: bool,
+) -> Grads:
     if activation != "none":
         return NotImplemented
     r, mean, _, variance = statistics.contiguous()

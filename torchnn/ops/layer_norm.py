@@ -10,7 +10,6 @@ The formulas and the Function's methods, which all norms share, are in ops/norm.
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,7 +26,9 @@ def _torch_takes(x: Tensor, weight: Tensor | None, bias: Tensor | None, activati
     return activation == "none" and all(t is None or t.dtype is x.dtype for t in (weight, bias))
 
 
-def _forward_in_torch(x: Tensor, weight: Tensor, bias: Tensor, eps: float, activation: str) -> Any:
+def _forward_in_torch(
+    x: Tensor, weight: Tensor, bias: Tensor, eps: float, activation: str
+) -> list[Tensor]:
     if not (x.is_cuda or x.itemsize > 2) or not _torch_takes(x, weight, bias, activation):
         return NotImplemented  # only CUDA's kernel gives float32 statistics for half precision
     y, mean, r = torch.native_layer_norm(x, x.shape[-1:], weight, bias, eps)
@@ -35,9 +36,15 @@ def _forward_in_torch(x: Tensor, weight: Tensor, bias: Tensor, eps: float, activ
 
 
 def _backward_in_torch(
-    grad: Tensor, x: Tensor, weight: Tensor | None, _: Tensor, statistics: Tensor, *rest: Any
-) -> Any:
-    activation, needs = rest[1:]
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    _: Tensor,
+    statistics: Tensor,
+    eps: float,
+    activation: str,
+    needs: Sequence[bool],
+) -> Grads:
     if not (x.is_cuda or x.itemsize > 2) or not _torch_takes(x, weight, None, activation):
         return NotImplemented
     weight = x.new_ones(x.shape[-1]) if weight is None else weight

@@ -157,12 +157,14 @@ def _mean(norm: Norm, rows: Tensor) -> Tensor:
     return checks.as_rows(rows).mean(0) if norm.kind == "batch" else rows.mean(-1, keepdim=True)
 
 
-def _standardize(norm: Norm, x: Tensor, fixed: Any) -> tuple[Tensor, Tensor, list[Tensor]]:
+def _standardize(
+    norm: Norm, x: Tensor, fixed: Tensor | Sequence[Tensor]
+) -> tuple[Tensor, Tensor, list[Tensor]]:
     """n, r and the other statistics. Training computes them anew, so that they have derivatives."""
     d = _rows(norm, x)
     others: list[Tensor] = []
     if not norm.training:
-        return (d - fixed[MEAN]) * fixed[INVERSE_STD], fixed[INVERSE_STD], fixed[1:]
+        return (d - fixed[MEAN]) * fixed[INVERSE_STD], fixed[INVERSE_STD], [*fixed[1:]]
     if norm.kind != "rms":
         d = d - (mean := _mean(norm, d.detach()))
         d = d - (rest := _mean(norm, d))

@@ -10,7 +10,6 @@ The formulas and the Function's methods, which all norms share, are in ops/norm.
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,7 +31,9 @@ def _torch_takes(x: Tensor, weight: Tensor | None, activation: str) -> bool:
     return x.is_cuda and activation == "none" and weight is not None and weight.dtype is x.dtype
 
 
-def _forward_in_torch(x: Tensor, weight: Tensor, _: None, eps: float, activation: str) -> Any:
+def _forward_in_torch(
+    x: Tensor, weight: Tensor, _: None, eps: float, activation: str
+) -> list[Tensor]:
     if not (rms_norm_in_torch and _torch_takes(x, weight, activation)):
         return NotImplemented
     y, r = rms_norm_in_torch(x, x.shape[-1:], weight, eps)
@@ -40,9 +41,15 @@ def _forward_in_torch(x: Tensor, weight: Tensor, _: None, eps: float, activation
 
 
 def _backward_in_torch(
-    grad: Tensor, x: Tensor, weight: Tensor, _: None, statistics: Tensor, *rest: Any
-) -> Any:
-    activation, needs = rest[1:]
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    _: None,
+    statistics: Tensor,
+    eps: float,
+    activation: str,
+    needs: Sequence[bool],
+) -> Grads:
     if not (rms_norm_backward_in_torch and _torch_takes(x, weight, activation)):
         return NotImplemented
     r = statistics.contiguous().view(*x.shape[:-1], 1)

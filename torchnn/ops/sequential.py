@@ -90,7 +90,7 @@ def _is_small(x: Tensor, weights: Sequence[Tensor | None]) -> bool:
 
 
 def _empty_outputs(
-    x: Tensor, parameters: Sequence[Any], activations: Sequence[str], keep: bool
+    x: Tensor, parameters: Sequence[Tensor], activations: Sequence[str], keep: bool
 ) -> list[Tensor]:
     *hidden, last = weights = parameters[::2]
     kept = [*hidden, *(w for w, f in zip(weights, activations) if _keeps_z(f))] if keep else []
@@ -115,8 +115,15 @@ def sequential_forward(
     return [x, *outputs[:-1], *zs]
 
 
-def _empty_run_grads(grad: Tensor, inputs: Any, weights: Any, *rest: Any) -> Grads:
-    needs, outputs = rest[-1], [*inputs[1:], grad]
+def _empty_run_grads(
+    grad: Tensor,
+    inputs: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    gates: object,
+    activations: object,
+    needs: Sequence[bool],
+) -> Grads:
+    outputs = [*inputs[1:], grad]
     layers = [
         empty_grads(output, x, weight, (needs[0] and not i, needs[2 * i + 1], needs[2 * i + 2]))
         for i, (output, x, weight) in enumerate(zip(outputs, inputs, weights))
@@ -152,7 +159,7 @@ def sequential_backward(
     return grads
 
 
-def _unpack(ctx: Any) -> tuple[list[Any], Sequence[Any], list[Any]]:
+def _unpack(ctx: Any) -> tuple[list[Any], Sequence[Tensor], list[Any]]:
     """Each layer's input, weight and gate."""
     activations, saved = ctx.activations, ctx.saved_tensors
     depth = len(activations)
@@ -217,7 +224,7 @@ class SequentialFunction(Function):
         return None, *sequential_backward(grad, *args)
 
     @staticmethod
-    def jvp(ctx: Any, _: None, x_dot: Tensor, *parameter_dots: Any) -> tuple[Tensor, ...]:
+    def jvp(ctx: Any, _: None, x_dot: Tensor, *parameter_dots: Tensor) -> tuple[Tensor, ...]:
         outputs, zs = [], []
         for i, (x, weight, gate) in enumerate(zip(*_unpack(ctx))):
             z_dot = dense_jvp(x, weight, x_dot, *parameter_dots[2 * i : 2 * i + 2])

@@ -71,7 +71,7 @@ def _arguments(
     }
 
 
-def launch(kernel: Any, programs: int, **arguments: Any) -> None:
+def launch(kernel: triton.JITFunction, programs: int, **arguments: object) -> None:
     # Triton launches on the current device's current stream.
     with torch.cuda.device_of(arguments["logits"]):
         kernel[(programs,)](**arguments, **LAUNCH_OPTIONS)
