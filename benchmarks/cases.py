@@ -23,7 +23,8 @@ ELEMENTWISE_LOSSES = {
     "huber_error": torchnn.HuberError,
     "sigmoid_cross_entropy": torchnn.SigmoidCrossEntropy,
 }
-ELEMENTWISE = ["relu", "leaky_relu", "sigmoid", "gelu", "gelu_tanh", *ELEMENTWISE_LOSSES]
+ACTIVATIONS = ["relu", "leaky_relu", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh"]
+ELEMENTWISE = [*ACTIVATIONS, "dropout", *ELEMENTWISE_LOSSES]
 
 
 def _name(shape: Sequence[int], dtype: torch.dtype, *notes: str) -> str:
@@ -163,6 +164,9 @@ def unary(
             "relu": (torchnn.ReLU(), F.relu, nn.ReLU()),
             "leaky_relu": (torchnn.LeakyReLU(), F.leaky_relu, nn.LeakyReLU()),
             "sigmoid": (torchnn.Sigmoid(), F.sigmoid, nn.Sigmoid()),
+            "tanh": (torchnn.Tanh(), F.tanh, nn.Tanh()),
+            "silu": (torchnn.SiLU(), F.silu, nn.SiLU()),
+            "dropout": (torchnn.Dropout(), F.dropout, nn.Dropout()),
             "gelu": (torchnn.GELU(), F.gelu, nn.GELU()),
             "gelu_tanh": (
                 torchnn.GELU("tanh"),
@@ -174,7 +178,8 @@ def unary(
         return _peers(ours, function, twin, (x,), [x])
 
     name = _name(shape, dtype, f"dim {dim}" * (dim != -1), layout)
-    return Case(f"{op} {name}", peers, dtype, traffic=5 * prod(shape) * dtype.itemsize)
+    traffic = 5 * prod(shape) * dtype.itemsize
+    return Case(f"{op} {name}", peers, dtype, traffic=traffic, is_compared=op != "dropout")
 
 
 def norm(layer: str, shape: Sequence[int], dtype: torch.dtype = float32, *, device: str) -> Case:

@@ -1,5 +1,6 @@
 """Runs of Dense layers, norms, activations and dropouts, as one node of a Sequential."""
 
+from contextlib import nullcontext
 from copy import deepcopy
 
 import pytest
@@ -126,28 +127,27 @@ def test_under_autocast():
 
 @pytest.mark.parametrize("wrap", [torchnn.convert, as_ours], ids=["converted", "ours"])
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_repeats_the_masks(wrap, reentrant):
-    model, x, results = wrap(tabular(nn.LayerNorm)), leaf(32, 8), []
-    # Recomputed or not, both passes are inside a checkpoint, and so take the same route.
-    for recomputes in False, True:
+def test_under_checkpointing_the_twin_draws_its_own_masks(wrap, reentrant):
+    twin, x, results = tabular(nn.LayerNorm), leaf(32, 8), []
+    for model in twin, wrap(deepcopy(twin)):
         torch.manual_seed(1)
-        if recomputes:
-            output = checkpoint(model, x, use_reentrant=reentrant)
-        else:
-            output = model(x) if reentrant else in_checkpoint(model, x)
+        output = checkpoint(model, x, use_reentrant=reentrant)
         scalar(output).backward()
         results.append((output, x.grad))
         x.grad = None
     torch.testing.assert_close(*results)
 
 
-def in_checkpoint(model, x):
-    def keep(tensor):
-        return tensor.detach()
-
-    keep.__module__ = checkpoint.__module__
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        return model(x)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_does_not_change_the_masks_of_our_dropout(reentrant):
+    model = torchnn.Sequential(nn.Linear(8, 64), nn.LayerNorm(64), torchnn.Dropout())
+    x, results = leaf(32, 8), []
+    for call in model, lambda x: checkpoint(model, x, use_reentrant=reentrant):
+        torch.manual_seed(1)
+        scalar(output := call(x)).backward()
+        results.append((output, x.grad))
+        x.grad = None
+    torch.testing.assert_close(*results)
 
 
 @pytest.mark.parametrize("wrap", [torchnn.convert, as_ours], ids=["converted", "ours"])
@@ -174,3 +174,56 @@ def test_a_first_layer_that_works_in_place_still_changes_its_input(layer):
     x = -torch.ones(4, 30)
     torchnn.Sequential(nn.Dropout().eval(), layer, nn.Linear(30, 2))(x)
     assert (x == 0).any()
+
+
+WRAPPERS = [
+    lambda *layers: torchnn.convert(nn.Sequential(*layers)),
+    torchnn.Sequential,
+    lambda *layers: torchnn.Sequential(*map(as_ours, layers)),
+]
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS[:2])
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("during", ["forward", "backward"])
+@pytest.mark.parametrize(
+    "context",
+    [
+        lambda model: torch.device("cpu"),
+        lambda model: FlopCounterMode(display=False),
+        lambda model: model[0].register_forward_hook(lambda *_: None),
+        lambda model: nn.modules.module.register_module_forward_hook(lambda *_: None),
+    ],
+)
+def test_checkpointing_finds_the_mask_again_whatever_comes_and_goes(
+    wrap, reentrant, during, context
+):
+    model, x = wrap(nn.Dropout()), torch.ones(5000, requires_grad=True)
+    with context(model) if during == "forward" else nullcontext():
+        y = checkpoint(torch.enable_grad()(model), x, use_reentrant=reentrant)
+    with context(model) if during == "backward" else nullcontext():
+        y.sum().backward()
+    assert torch.equal(x.grad, y) and 0 < y.count_nonzero() < 5000
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS[:2])
+def test_a_model_traced_in_evaluation_keeps_its_dropout(wrap):
+    traced = torch.fx.symbolic_trace(wrap(nn.Linear(4, 500), nn.Dropout()).eval())
+    assert 0 < traced.train()(torch.randn(4)).count_nonzero() < 500
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS)
+def test_inference_mode_outranks_enable_grad(wrap):
+    layers = [nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH), nn.GELU(), nn.Linear(WIDTH, 2)]
+    twin, model = nn.Sequential(*deepcopy(layers)), wrap(*layers)
+    with torch.inference_mode(), torch.enable_grad():
+        x = torch.randn(3, WIDTH)
+        torch.testing.assert_close([model(x), model[0](x)], [twin(x), twin[0](x)])
+
+
+@pytest.mark.parametrize("kind", [nn.LayerNorm, nn.BatchNorm1d])
+def test_constant_parameter_gradients_can_be_differentiated(kind):
+    norm = as_ours(kind(WIDTH))
+    output = norm(torch.randn(3, WIDTH))
+    grads = torch.autograd.grad(output.sum(), [*norm.parameters()], create_graph=True)
+    assert all(grad.requires_grad for grad in grads)

@@ -17,6 +17,7 @@ from torchnn.core.internals import (
     has_global_hooks,
     is_checkpointing,
     is_customized,
+    is_inside_function,
     is_recording_for_export,
     weight_and_bias,
 )
@@ -36,6 +37,14 @@ Stage = tuple[str, list[Any], list[str], list[Tensor | None]]
 
 def _ends_in_dropout(stage: Stage) -> bool:
     return isinstance(stage[1][-1], nn.Dropout)
+
+
+def _can_fuse_dropout(layer: nn.Dropout, x: object) -> bool:
+    # A symbolic tracer must record a dropout that is off, as its result may be trained later.
+    if not (isinstance(x, Tensor) and type(layer.p) is float and 0 <= layer.p <= 1):
+        return False
+    # The twin's own mask is the only one that it draws on every route.
+    return not (layer.training and type(layer) is nn.Dropout and is_inside_function())
 
 
 def _call_for(stage: Stage, x: Tensor, is_chained: bool) -> tuple[Call | None, bool]:
@@ -129,7 +138,7 @@ def call_fused(layers: Iterable[nn.Module], x: Tensor, policy: Policy | None = N
         elif kind == "sequential":
             pending += [*layer][::-1]
             continue
-        elif type(layer.p) is float and 0 <= layer.p <= 1 and (stages or not layer.inplace):
+        elif _can_fuse_dropout(layer, x) and (stages or not layer.inplace):
             if not (layer.training and layer.p):
                 continue
             if stages and stages[-1][0] == "norm" and not _ends_in_dropout(stages[-1]):

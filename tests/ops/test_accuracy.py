@@ -65,3 +65,9 @@ def test_multi_label_targets_are_ignored_and_checked():
         accuracy(scores, torch.tensor([[1, 0], [0, 2]]), multi_label=True)
     with pytest.raises(ValueError, match=r"target must have input's shape \(2, 2\), got \(4,\)"):
         accuracy(scores, torch.ones(4), multi_label=True)
+
+
+def test_a_nan_logit_is_not_above_zero():
+    scores = torch.full((2, 3), torch.nan)
+    assert accuracy(scores, torch.ones(2, 3), multi_label=True) == 0
+    assert accuracy(scores[:, :1], torch.zeros(2)) == 1

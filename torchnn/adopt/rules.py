@@ -17,7 +17,7 @@ from torchnn import functional as F
 from torchnn import modules
 from torchnn.core import checks, product
 from torchnn.core.extension import _C
-from torchnn.core.internals import buffer, has_function_mode, weight_and_bias
+from torchnn.core.internals import buffer, has_function_mode, is_inside_function, weight_and_bias
 from torchnn.core.kernel import PLAIN_TENSORS, check_storage
 from torchnn.core.options import loss_options
 from torchnn.norms import describe
@@ -123,7 +123,7 @@ def activation(ours: Any, module: nn.Module, input: Tensor) -> Tensor:
 
 def dropout(module: nn.Dropout, input: Tensor) -> Tensor:
     is_usual = type(module.p) is float and 0 <= module.p <= 1 and not module.inplace
-    if not (is_usual and _pays(input) and input.is_contiguous()):
+    if not (is_usual and _pays(input) and input.is_contiguous()) or is_inside_function():
         return NotImplemented
     return F.dropout(input, module.p, module.training)
 

@@ -11,7 +11,7 @@ from torch.overrides import has_torch_function_unary
 from torchnn.core.autocast import autocast_dtype, cast
 from torchnn.core.dtypes import COMPUTE_DTYPE
 from torchnn.core.extension import _C
-from torchnn.core.internals import is_watched
+from torchnn.core.internals import is_watched, records_graph
 from torchnn.core.kernel import PLAIN_TENSORS, check_storage
 
 # Reading a tensor's attributes from Python takes longer than a small kernel. These four say in one
@@ -46,7 +46,7 @@ def is_distributed(*tensors: object) -> bool:
 
 def is_tracked(*tensors: object) -> bool:
     """Whether autograd is recording what is done to any of these."""
-    return torch.is_grad_enabled() and any(
+    return records_graph() and any(
         isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors
     )
 

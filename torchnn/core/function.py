@@ -5,7 +5,7 @@ from functools import wraps
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from torchnn.core.internals import (
@@ -15,6 +15,7 @@ from torchnn.core.internals import (
     is_recording_for_export,
     is_transformed,
     is_watched,
+    records_graph,
 )
 from torchnn.core.transforms import apply_transformed, is_library_op
 
@@ -59,7 +60,7 @@ class Function(torch.autograd.Function):
             outputs = cls.forward(NoContext(len(args)), *args)
         elif is_transformed():
             outputs = apply_transformed(cls, args)
-        elif is_grad_enabled():
+        elif records_graph():
             outputs = super().apply(*args)
         else:
             outputs = cls.forward(NoContext(len(args)), *args)
@@ -68,7 +69,7 @@ class Function(torch.autograd.Function):
     @classmethod
     def apply_directly(cls, *args: object) -> Any:
         """`apply` in fewer steps, for plain tensors that nothing is watching."""
-        if is_grad_enabled():
+        if records_graph():
             outputs = cls._record(*args)
         else:
             outputs = cls.forward(NoContext(len(args)), *args)

@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, is_inference_mode_enabled, nn
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils.checkpoint import checkpoint
@@ -105,6 +105,13 @@ _clear_saved = _find("_C._FunctionBase.maybe_clear_saved_tensors", lambda ctx: N
 set_grad_mode = _find("_C._set_grad_enabled", torch.set_grad_enabled)  # without a context manager
 # Whether the running backward pass keeps its graph, so that another may read the saved tensors.
 retains_graph = _find("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
+_backward_pass_id = _find("_C._current_graph_task_id", lambda: 0)
+_is_forward_mode_on = _find("_C._is_fwd_grad_enabled", lambda: False)
+
+
+def records_graph() -> bool:
+    """Whether autograd is on. In inference mode it is not, even under `enable_grad`."""
+    return is_grad_enabled() and (is_dynamo_compiling() or not is_inference_mode_enabled())
 
 
 def bare_apply(function: type) -> Callable[..., Any]:
@@ -129,6 +136,13 @@ def is_checkpointing() -> bool:
     """
     hooks = None if is_dynamo_compiling() else _saved_tensor_hooks(False)
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+def is_inside_function() -> bool:
+    """Whether this may be a Function's forward pass, which turns forward mode off, or any backward
+    pass. Reentrant checkpointing runs a module in both, and needs one dropout mask from the two.
+    """
+    return not is_dynamo_compiling() and (not _is_forward_mode_on() or _backward_pass_id() >= 0)
 
 
 def wanted_grads(ctx: Any) -> tuple[bool, ...]:

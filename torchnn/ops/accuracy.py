@@ -31,8 +31,8 @@ def accuracy(
         checks.beside("target", target, input)
         target = target.squeeze(class_dim) if target.shape == scores.shape else target
         target = target.round().long() if target.is_floating_point() else target
-        # A binary logit is class 1's score against a score of 0 for class 0.
-        scores = torch.cat([torch.zeros_like(scores), scores], class_dim)
+        is_one = scores > 0
+        scores = torch.cat([~is_one, is_one], class_dim).to(scores.dtype)
     scores, labels = targets.scores_and_target(scores, target)
     if scores.shape[1] == 0:
         raise ValueError(f"input must have at least one class, got shape {tuple(input.shape)}")

@@ -212,17 +212,17 @@ def forward_formula(
 
 
 class _Tie(torch.autograd.Function):
-    """A value that requires grad if `other` does, without depending on it. PyTorch's bias gradient
-    does, so a penalty on it can be differentiated even when it is a constant.
+    """A value that requires grad if `x` or `weight` does. PyTorch's parameter gradients
+    do, so a penalty on one can be differentiated even when it is a constant.
     """
 
     @staticmethod
-    def forward(ctx: Any, value: Tensor, other: Tensor) -> Tensor:
+    def forward(ctx: Any, value: Tensor, x: Tensor, weight: Tensor | None) -> Tensor:
         return value.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad, None, None
 
 
 def backward_formula(
@@ -238,13 +238,16 @@ def backward_formula(
     n, r, _ = _standardize(norm, x, statistics)
     g = _times_slope(_rows(norm, grad), n, weight, bias, activation)
     dtype = n.dtype if weight is None else weight.dtype
-    grad_bias = checks.as_rows(g).sum(0).to(dtype) if needs[2] else None
-    if needs[2] and not is_watched() and checks.is_tracked(x):
-        grad_bias = _Tie.apply(grad_bias, x)
+
+    def total(terms: Tensor) -> Tensor:
+        value = checks.as_rows(terms).sum(0).to(dtype)
+        is_tied = not is_watched() and checks.is_tracked(x, weight)
+        return _Tie.apply(value, x, weight) if is_tied else value
+
     return (
         _like(norm, _project(norm, _affine(g, weight, None), n, r), x) if needs[0] else None,
-        checks.as_rows(g * n).sum(0).to(dtype) if needs[1] else None,
-        grad_bias,
+        total(g * n) if needs[1] else None,
+        total(g) if needs[2] else None,
     )
 
 
@@ -306,7 +309,9 @@ class NormFunction(Function):
         copies = [bias.clone()] if bias is not None and is_activated and True in needs else []
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(statistics)
-        ctx.save_for_backward(x, weight if needs[0] or is_activated else None, statistics, *copies)
+        # Only RMSNorm's twin lets go of a weight that it does not need.
+        keeps_weight = needs[0] or is_activated or norm.kind != "rms"
+        ctx.save_for_backward(x, weight if keeps_weight else None, statistics, *copies)
         ctx.norm, ctx.activation, ctx.dropout = norm, activation, dropout
         return y, statistics, *copies
 
