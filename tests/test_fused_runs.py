@@ -140,8 +140,8 @@ def test_under_checkpointing_the_twin_draws_its_own_masks(wrap, reentrant):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_does_not_change_the_masks_of_our_dropout(reentrant):
-    model = torchnn.Sequential(nn.Linear(8, 64), nn.LayerNorm(64), torchnn.Dropout())
-    x, results = leaf(32, 8), []
+    model = torchnn.Sequential(nn.Linear(8, 64), nn.LayerNorm(64), torchnn.Dropout()).double()
+    x, results = leaf(32, 8, dtype=torch.float64), []
     for call in model, lambda x: checkpoint(model, x, use_reentrant=reentrant):
         torch.manual_seed(1)
         scalar(output := call(x)).backward()
