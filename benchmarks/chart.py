@@ -7,9 +7,8 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 TITLES = {
-    "loss": "Softmax loss\nrows × classes",
-    "network": "Dense/ReLU network and loss\nbatch, widths",
-    "head": "DenseCrossEntropy\nrows × features × classes",
+    "steps": "Whole step after convert\nbatch, widths",
+    "loss": "Softmax loss, forward and backward\nrows × classes",
 }
 
 
@@ -26,9 +25,11 @@ def main() -> None:
         panel.bar_label(panel.barh(list(ratios), ratios.values()), fmt="%.1fx", padding=3)
         panel.axvline(1, color="black", linewidth=0.8)
         panel.set_title(title, fontsize=10)
-        panel.set(xticks=[], xlim=(0, 1.2 * max(3, *ratios.values())), ylim=(9.6, -0.6))
+        panel.set(
+            xticks=[], xlim=(0, 1.2 * max(3, *ratios.values())), ylim=(len(ratios) - 0.4, -0.6)
+        )
         panel.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle("Forward and backward: speed-up over the fastest of PyTorch's own ways")
+    figure.suptitle("Speed-up over the fastest of PyTorch's own ways")
     figure.supxlabel(results["hardware"], fontsize=9, color="gray")
     figure.savefig(args.picture, dpi=110)
 
