@@ -1,6 +1,6 @@
 """Dense layers, activations and fused softmax losses with hand-written backward passes."""
 
-from torchnn import functional, ops
+from torchnn import functional, ops, optim
 from torchnn.adopt.convert import convert, revert
 from torchnn.adopt.explain import explain
 from torchnn.core.extension import build_info
@@ -27,6 +27,7 @@ from torchnn.modules import (
     Tanh,
 )
 from torchnn.sequential import Sequential
+from torchnn.train_step import TrainStep
 
 __all__ = [
     "GELU",
@@ -50,11 +51,13 @@ __all__ = [
     "SquaredError",
     "Step",
     "Tanh",
+    "TrainStep",
     "build_info",
     "convert",
     "explain",
     "functional",
     "ops",
+    "optim",
     "revert",
 ]
 

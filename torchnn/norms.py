@@ -13,6 +13,8 @@ from torchnn.ops.batch_norm import check_batch
 from torchnn.ops.norm import NORMS, Dropout, Norm, Running, check_vectors
 from torchnn.ops.rms_norm import DEFAULT_EPS, savable
 
+NormLayer = nn.LayerNorm | nn.RMSNorm | nn.BatchNorm1d
+
 
 class NormCall(NamedTuple):
     """The arguments of a norm's Function, after the input."""
@@ -59,7 +61,7 @@ def _fit(input: Tensor, shape: Sequence[int] | None, *vectors: Tensor | None) ->
     return input.numel() > 0 and (shape is None or tuple(shape) == features)
 
 
-def describe(module: nn.LayerNorm | nn.RMSNorm | nn.BatchNorm1d, input: Tensor) -> NormCall | None:
+def describe(module: NormLayer, input: Tensor) -> NormCall | None:
     """What the module would compute, or None for a call that is off the CPU, unusual or wrong.
 
     It changes nothing, and reads only the input's shape, dtype and device.

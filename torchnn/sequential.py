@@ -39,9 +39,8 @@ def _ends_in_dropout(stage: Stage) -> bool:
     return isinstance(stage[1][-1], nn.Dropout)
 
 
-def _can_fuse_dropout(layer: nn.Dropout, x: object) -> bool:
-    # A symbolic tracer must record a dropout that is off, as its result may be trained later.
-    if not (isinstance(x, Tensor) and type(layer.p) is float and 0 <= layer.p <= 1):
+def _can_fuse_dropout(layer: nn.Dropout) -> bool:
+    if not (type(layer.p) is float and 0 <= layer.p <= 1):
         return False
     # The twin's own mask is the only one that it draws on every route.
     return not (layer.training and type(layer) is nn.Dropout and is_inside_function())
@@ -100,54 +99,63 @@ def _compute(x: Tensor, stages: list[Stage], policy: Policy | None) -> Tensor:
     return chain.finish() if chain else x
 
 
-def call_fused(layers: Iterable[nn.Module], x: Tensor, policy: Policy | None = None) -> Tensor:
-    """Calls the layers in turn, with each run of them that can be fused as one node."""
-    stages: list[Stage] = []
-    pending, may_fuse = [*layers][::-1], not (has_global_hooks() or is_checkpointing())
+def add_stages(stages: list[Stage], pending: list[nn.Module], has_tensor: bool) -> nn.Module | None:
+    """Pops layers off the end of `pending` into `stages`. Returns the first that cannot be fused.
+
+    `has_tensor` says that their input is a tensor, and not a symbolic tracer's stand-in.
+    """
     is_training = False
     while pending:
         layer: Any = pending.pop()
         kind, forward, fuses_as = FUSIBLE.get(type(layer), ("", None, ""))
-        if not (kind and may_fuse) or type(layer).forward is not forward or is_customized(layer):
-            pass
-        elif kind == "dense":
+        if not kind or type(layer).forward is not forward or is_customized(layer):
+            return layer
+        if kind == "dense":
             weight, bias = weight_and_bias(layer)
-            if type(weight) in PLAIN_TENSORS:
-                # Frozen layers before the first trainable one are a stage that keeps nothing.
-                starts_training = not is_training and weight.requires_grad and is_grad_enabled()
-                is_training |= starts_training
-                if starts_training or not stages or stages[-1][0] != "dense":
-                    stages.append((kind, [], [], []))
-                _, members, activations, parameters = stages[-1]
-                members.append(layer)
-                activations.append("none")
-                parameters += weight, bias
-                continue
+            if type(weight) not in PLAIN_TENSORS:
+                return layer
+            # Frozen layers before the first trainable one are a stage that keeps nothing.
+            starts_training = not is_training and weight.requires_grad and is_grad_enabled()
+            is_training |= starts_training
+            if starts_training or not stages or stages[-1][0] != "dense":
+                stages.append((kind, [], [], []))
+            _, members, activations, parameters = stages[-1]
+            members.append(layer)
+            activations.append("none")
+            parameters += weight, bias
         elif kind == "activation":
             name = fuses_as if type(fuses_as) is str else fuses_as(layer)
-            if name and stages:  # at the start of a run, it may work in place on the user's tensor
-                if stages[-1][2][-1:] == ["none"] and not _ends_in_dropout(stages[-1]):
-                    stages[-1][1].append(layer)
-                    stages[-1][2][-1] = name
-                else:
-                    stages.append((kind, [layer], [name], []))
-                continue
+            if not (name and stages):  # at the start, it may work in place on the user's tensor
+                return layer
+            if stages[-1][2][-1:] == ["none"] and not _ends_in_dropout(stages[-1]):
+                stages[-1][1].append(layer)
+                stages[-1][2][-1] = name
+            else:
+                stages.append((kind, [layer], [name], []))
         elif kind == "norm":
             stages.append((kind, [layer], ["none"], []))
-            continue
         elif kind == "sequential":
             pending += [*layer][::-1]
-            continue
-        elif _can_fuse_dropout(layer, x) and (stages or not layer.inplace):
-            if not (layer.training and layer.p):
-                continue
+        # A symbolic tracer must record a dropout that is off, as its result may be trained later.
+        elif not (has_tensor and _can_fuse_dropout(layer)) or (layer.inplace and not stages):
+            return layer
+        elif layer.training and layer.p:
             if stages and stages[-1][0] == "norm" and not _ends_in_dropout(stages[-1]):
                 stages[-1][1].append(layer)
             else:
                 stages.append((kind, [layer], [], []))
-            continue
-        x, stages, is_training = layer(_compute(x, stages, policy)), [], False
-    return _compute(x, stages, policy)
+    return None
+
+
+def call_fused(layers: Iterable[nn.Module], x: Tensor, policy: Policy | None = None) -> Tensor:
+    """Calls the layers in turn, with each run of them that can be fused as one node."""
+    pending, may_fuse = [*layers][::-1], not (has_global_hooks() or is_checkpointing())
+    while pending:
+        stages: list[Stage] = []
+        layer = add_stages(stages, pending, isinstance(x, Tensor)) if may_fuse else pending.pop()
+        x = _compute(x, stages, policy)
+        x = x if layer is None else layer(x)
+    return x
 
 
 class Sequential(nn.Sequential):

@@ -8,13 +8,13 @@
 TORCHNN_BEGIN_KERNELS
 
 // A weight, outputs x inputs, for a layer with `inputs` inputs. None passes.
-inline Matrix weight_matrix(const Tensor& weight, Index outputs, Index inputs) {
+inline Matrix weight_matrix(const View& weight, Index outputs, Index inputs) {
   require(!weight || weight.ndim == 2, "a weight must have two dimensions");
   return checked(weight.matrix(), outputs, inputs);
 }
 
 // The forward product for `width` inputs, still without its input and output.
-inline Product layer_product(const Tensor& weight, const Tensor& bias, Index rows, Index width) {
+inline Product layer_product(const View& weight, const View& bias, Index rows, Index width) {
   require(weight.ndim == 2, "a weight must have two dimensions");
   const Index outputs = weight.shape[0];
   return {{},

@@ -39,6 +39,7 @@ struct Activation {
   BackwardReads reads;
   bool is_rectifier;
   void (*tile_kernel)(Tile values, Tile gate, Index rows, Index cols, double parameter);
+  void (*forward_kernel)(const View& result, const View& x, double parameter);
   void (*backward_kernel)(const View& result, const View& grad, const View& gate, double parameter);
   const Activation* next;  // in the list of all activations
   double parameter = 0;
@@ -47,6 +48,7 @@ struct Activation {
   void apply_to_tile(Tile values, Tile gate, Index rows, Index cols) const {
     tile_kernel(values, gate, rows, cols, parameter);
   }
+  void forward(const View& result, const View& x) const { forward_kernel(result, x, parameter); }
   void backward(const View& result, const View& grad, const View& gate) const {
     backward_kernel(result, grad, gate, parameter);
   }
@@ -65,6 +67,11 @@ struct ActivationKernels {
     }
   }
 
+  static void forward_into(const View& result, const View& x, double parameter) {
+    const Formula f{{Real(parameter)}};
+    map([f](Vec v) { return f.forward(v); }, outputs(result), x);
+  }
+
   static void backward_into(const View& result, const View& grad, const View& gate,
                             double parameter) {
     const Formula f{{Real(parameter)}};
@@ -72,8 +79,9 @@ struct ActivationKernels {
   }
 
   static Tensor forward(Tensor x, std::optional<double> parameter) {
-    const Formula f{{Real(parameter.value_or(0))}};
-    return mapped([f](Vec v) { return f.forward(v); }, x);
+    Tensor result = x.empty_like();
+    forward_into(result, x, parameter.value_or(0));
+    return result;
   }
 
   static Tensor backward(Tensor grad, Tensor gate, std::optional<double> parameter) {
@@ -116,7 +124,7 @@ static bool add_activation(std::string_view name) {
   static const Activation activation{name,
                                      Formula::kReads,
                                      Formula::kIsRectifier,
-                                     Kernels::apply_to_tile,
+                                     Kernels::apply_to_tile, Kernels::forward_into,
                                      Kernels::backward_into,
                                      first_activation};
   first_activation = &activation;

@@ -1,4 +1,6 @@
 // With d = x - target, loss = |d|, and dloss/dx is the sign of d.
+#pragma once
+
 #include "../loops/elementwise_loss.h"
 
 TORCHNN_BEGIN_KERNELS

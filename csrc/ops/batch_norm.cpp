@@ -1,4 +1,6 @@
 // y = (x - mean) / sqrt(variance + eps) w + b, with the mean and variance of each channel.
+#pragma once
+
 #include "../loops/norm.h"
 
 TORCHNN_BEGIN_KERNELS

@@ -2,6 +2,8 @@
 //
 //   loss     = -sum of q ln(clip(p, eps, 1 - eps))
 //   dloss/dp = -q / p inside the clip, and 0 outside it
+#pragma once
+
 #include "../loops/class_loss.h"
 #include "../simd/math.h"
 

@@ -1,4 +1,6 @@
 // y = x / (1 - p) where an element is kept, and x * 0 where it is dropped. Backward is the same.
+#pragma once
+
 #include "../loops/dropout_mask.h"
 #include "../loops/elementwise.h"
 
@@ -8,9 +10,7 @@ inline Tensor dropout(Tensor x, Tensor key, double p) {
   check_dtype(x.dtype);
   const DropoutMask given(key, p);
   const Index count = x.numel();
-  if (const auto flat = x.merged(0, x.ndim); count > 1 && (!flat || flat->stride != 1)) {
-    x.make_contiguous();
-  }
+  if (!x.is_contiguous()) x.make_contiguous();
   Tensor y = Tensor::empty(x.dtype, x.shape, x.ndim);
   with_storage(x.dtype, [&](auto element) {
     using T = decltype(element);

@@ -1,5 +1,7 @@
 // With d = x - target, and c = d clamped to [-delta, delta]: loss = c (d - c / 2), and dloss/dx =
 // c.
+#pragma once
+
 #include "../loops/elementwise_loss.h"
 
 TORCHNN_BEGIN_KERNELS

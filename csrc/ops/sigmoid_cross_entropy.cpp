@@ -5,6 +5,8 @@
 //
 // Both go through e^-|x|, which cannot overflow. For t = 0 or 1 nothing cancels, and they are
 // within 4 ulp until that falls below the normal numbers, where it counts as 0.
+#pragma once
+
 #include "../loops/elementwise_loss.h"
 #include "../simd/math.h"
 

@@ -1,4 +1,6 @@
 // Softmax: p = e^(z - max) / sum, and backward dz = p (g - sum of g p).
+#pragma once
+
 #include "../loops/normalizer.h"
 
 TORCHNN_BEGIN_KERNELS

@@ -6,6 +6,8 @@
 //
 // Forward reads the logits once. It either writes the gradient as well, or keeps four statistics a
 // position, with which backward reads the logits once more.
+#pragma once
+
 #include <array>
 
 #include "../loops/class_loss.h"

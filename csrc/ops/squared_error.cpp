@@ -1,4 +1,6 @@
 // loss = (x - target)^2, and dloss/dx = 2 (x - target).
+#pragma once
+
 #include "../loops/elementwise_loss.h"
 
 TORCHNN_BEGIN_KERNELS

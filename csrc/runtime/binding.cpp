@@ -70,6 +70,17 @@ bool load(PyObject* object, std::string_view& value) {
   return true;
 }
 
+bool load(PyObject* object, TensorSource& value) {
+  value = {object};
+  return true;
+}
+
+bool load(PyObject* object, Pool*& value) {
+  value = static_cast<Pool*>(PyCapsule_GetPointer(object, kPoolName));
+  if (!value) throw py::error_already_set();
+  return true;
+}
+
 PyObject* not_implemented() { return Py_NewRef(Py_NotImplemented); }
 
 PyObject* to_python(Tensor&& tensor) {

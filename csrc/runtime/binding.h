@@ -18,6 +18,8 @@ namespace torchnn::binding {
 
 // ---- Arguments. `load` returns false for a tensor that the kernels cannot read.
 
+constexpr char kPoolName[] = "torchnn.Pool";  // of the capsule in which Python holds one
+
 bool is_none(PyObject* object);  // also true for an argument that was left out
 bool is_tuple_of(PyObject* object, Index only_item);
 Index length(PyObject* sequence);
@@ -29,6 +31,14 @@ bool load(PyObject* object, Index& value);
 bool load(PyObject* object, double& value);
 bool load(PyObject* object, bool& value);
 bool load(PyObject* object, std::string_view& value);
+bool load(PyObject* object, TensorSource& value);
+bool load(PyObject* object, Pool*& value);
+
+// These hold each other, so each must know of the others.
+template <class... T>
+bool load(PyObject* sequence, std::tuple<T...>& values);
+template <class T>
+bool load(PyObject* object, std::optional<T>& value);
 
 template <class T>
 bool load(PyObject* sequence, std::vector<T>& values) {

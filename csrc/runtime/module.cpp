@@ -6,6 +6,7 @@
 #include "labels.h"
 #include "predicates.h"
 #include "processor.h"
+#include "snapshot.h"
 #include "torch.h"
 
 namespace py = pybind11;
@@ -115,6 +116,7 @@ PYBIND11_MODULE(_C, module) {
       fast_method<call_predicate<are_rows_and_labels>>("are_rows_and_labels"),
       fast_method<call_predicate<are_layers>>("are_layers"),
       fast_method<call_predicate<are_features>>("are_features"),
+      fast_method<call_predicate<is_unchanged>>("is_unchanged"),
       fast_method<call_check_labels>("check_labels"),
       {}};
   if (PyModule_AddFunctions(module.ptr(), methods) != 0) throw py::error_already_set();
@@ -128,6 +130,9 @@ PYBIND11_MODULE(_C, module) {
   for (const auto& [name, value] : registry().constants) module.attr(name.c_str()) = value;
 
   module.def("connect", torchnn::connect);
+  module.def("new_pool", [] {
+    return py::capsule(new Pool, binding::kPoolName, +[](void* pool) { delete static_cast<Pool*>(pool); });
+  });
   module.def("set_product_limits", [](Index float32, Index float64, Index bfloat16, Index float16) {
     product_limit(Dtype::float32) = float32, product_limit(Dtype::float64) = float64;
     product_limit(Dtype::bfloat16) = bfloat16, product_limit(Dtype::float16) = float16;

@@ -9,6 +9,7 @@
 
 #include "matrix.h"
 #include "platform.h"
+#include "pool.h"
 
 // Declared as Python.h does, so that kernels compile without Python's headers.
 using PyObject = struct _object;
@@ -58,6 +59,11 @@ struct View {
     return axis;
   }
 
+  bool is_contiguous() const {
+    const auto flat = merged(0, ndim);
+    return flat && (flat->size == 1 || flat->stride == 1);
+  }
+
   Matrix matrix(Axis rows, Axis cols) const {
     return {data, end, rows.size, cols.size, rows.stride, cols.stride, dtype};
   }
@@ -75,18 +81,23 @@ struct View {
 };
 
 // A reference to a torch tensor in plain CPU memory, or None. Use it only with the GIL held.
+// Within a training step it may instead hold a block of a Pool, or be an alias that holds nothing.
 class Tensor : public View {
  public:
   Tensor() = default;
-  Tensor(Tensor&& other) noexcept : View(other), object_(std::exchange(other.object_, nullptr)) {}
+  explicit Tensor(const View& view) : View(view) {}
+  Tensor(Tensor&& other) noexcept { *this = std::move(other); }
   Tensor& operator=(Tensor&& other) noexcept {
     std::swap<View>(*this, other);
-    std::swap(object_, other.object_);
+    std::swap(object_, other.object_), std::swap(block_, other.block_);
     return *this;
   }
   ~Tensor() {
     if (object_) drop(object_);
+    if (block_) block_->is_taken = false;
   }
+
+  Tensor alias() const { return Tensor(static_cast<const View&>(*this)); }
 
   // None unless `object` is a plain, non-empty CPU tensor. Subclasses, other devices, sparse
   // layouts, ZeroTensors and torch.func's wrappers either lack memory or mean something else by it.
@@ -123,9 +134,20 @@ class Tensor : public View {
   static Tensor adopt(PyObject* result);
 
   PyObject* object_ = nullptr;
+  Pool::Block* block_ = nullptr;
 };
 
 // An argument that may be None.
-struct OptionalTensor : Tensor {};
+struct OptionalTensor : Tensor {
+  OptionalTensor() = default;
+  OptionalTensor(const View& view) : Tensor(view) {}
+};
+
+// A Python function that takes no arguments and returns a tensor.
+struct TensorSource {
+  PyObject* function;
+
+  Tensor operator()() const;
+};
 
 }  // namespace torchnn

@@ -72,19 +72,28 @@ bool has_default_strides(const View& view) {
   return true;
 }
 
+// Writes the shape (*leading, *last) and its contiguous strides. Gives the number of elements, or 0
+// if there are too many of those or of dimensions.
+Index lay_out(const Index* leading, int count, std::initializer_list<Index> last, Index* shape,
+              Index* strides) {
+  const int ndim = count + int(last.size());
+  if (ndim > Pool::kMostDims) return 0;
+  std::copy(last.begin(), last.end(), std::copy_n(leading, count, shape));
+  Index stride = 1;
+  for (int dim = ndim; dim-- > 0;) {
+    strides[dim] = stride;
+    if (__builtin_mul_overflow(stride, shape[dim], &stride)) return 0;
+  }
+  return stride;
+}
+
 // Allocates through torch's C interface, which skips argument parsing and the dispatcher. Gives
 // null if it cannot.
 PyObject* allocate_directly(Dtype dtype, const Index* leading, int count,
                             std::initializer_list<Index> last) {
-  constexpr int kMaxDims = 8;
   const int ndim = count + int(last.size());
-  if (!torch.wrap || ndim > kMaxDims) return nullptr;
-  Index shape[kMaxDims] = {}, strides[kMaxDims] = {}, stride = 1;
-  std::copy(last.begin(), last.end(), std::copy_n(leading, count, shape));
-  for (int dim = ndim; dim-- > 0;) {
-    strides[dim] = stride;
-    if (__builtin_mul_overflow(stride, shape[dim], &stride)) return nullptr;
-  }
+  Index shape[Pool::kMostDims] = {}, strides[Pool::kMostDims] = {};
+  if (!torch.wrap || !lay_out(leading, count, last, shape, strides)) return nullptr;
   Handle handle;
   const std::int32_t code = torch.dtypes.at(dtype).code;
   if (torch.empty_strided(ndim, shape, strides, code, torch.cpu_code, -1, &handle)) return nullptr;
@@ -227,6 +236,17 @@ Tensor Tensor::adopt(PyObject* result) {
 Tensor Tensor::empty(Dtype dtype, const Index* leading, int count,
                      std::initializer_list<Index> last) {
   require(is_float(dtype), "an operand has the wrong dtype");
+  if (Pool* pool = Pool::active()) {
+    Index shape[Pool::kMostDims], strides[Pool::kMostDims], bytes;
+    const Index elements = lay_out(leading, count, last, shape, strides);
+    if (!elements || __builtin_mul_overflow(elements, itemsize(dtype), &bytes)) throw std::bad_alloc();
+    const int ndim = count + int(last.size());
+    Pool::Block& block = pool->take(bytes);
+    std::copy_n(shape, ndim, block.shape), std::copy_n(strides, ndim, block.strides);
+    Tensor tensor({block.data, block.data + bytes, dtype, ndim, block.shape, block.strides});
+    tensor.block_ = &block;
+    return tensor;
+  }
   if (PyObject* object = allocate_directly(dtype, leading, count, last)) return adopt(object);
   py::list shape;
   for (int dim = 0; dim < count; ++dim) shape.append(leading[dim]);
@@ -236,8 +256,12 @@ Tensor Tensor::empty(Dtype dtype, const Index* leading, int count,
 }
 
 Tensor Tensor::empty_like() const {
-  if (has_default_strides(*this)) return empty(dtype, shape, ndim);
+  if (Pool::active() || has_default_strides(*this)) return empty(dtype, shape, ndim);
   return adopt(PyObject_CallOneArg(torch.empty_like.ptr(), object_));
+}
+
+Tensor TensorSource::operator()() const {
+  return Tensor::of(own(PyObject_CallNoArgs(function)).ptr());
 }
 
 void Tensor::make_contiguous() {

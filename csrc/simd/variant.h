@@ -18,7 +18,9 @@
 #if TORCHNN_VECTOR_BYTES > 16
 #include <immintrin.h>
 #elif defined(__x86_64__)
-#include <xmmintrin.h>
+#include <emmintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 // Code between TORCHNN_BEGIN_KERNELS and TORCHNN_END_KERNELS is private to the variant, and may use

@@ -2,6 +2,7 @@
 // `mask ? a : b` work lane by lane, and a * b + c becomes one instruction where the target has it.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <limits>
@@ -40,6 +41,23 @@ TORCHNN_INLINE Vec max(Vec a, Vec b) {
                    : Vec(_mm256_max_ps(__m256(a), __m256(b)));
 #else
   return a > b ? a : b;
+#endif
+}
+
+TORCHNN_INLINE Vec sqrt(Vec v) {
+  // A loop over the lanes would stay scalar, as std::sqrt must set errno.
+#if defined(__x86_64__) && TORCHNN_VECTOR_BYTES == 64
+  return kIsDouble ? Vec(_mm512_maskz_sqrt_pd(0xff, __m512d(v)))
+                   : Vec(_mm512_maskz_sqrt_ps(0xffff, __m512(v)));
+#elif defined(__x86_64__) && TORCHNN_VECTOR_BYTES == 32
+  return kIsDouble ? Vec(_mm256_sqrt_pd(__m256d(v))) : Vec(_mm256_sqrt_ps(__m256(v)));
+#elif defined(__x86_64__)
+  return kIsDouble ? Vec(_mm_sqrt_pd(__m128d(v))) : Vec(_mm_sqrt_ps(__m128(v)));
+#elif defined(__aarch64__)
+  return kIsDouble ? Vec(vsqrtq_f64(float64x2_t(v))) : Vec(vsqrtq_f32(float32x4_t(v)));
+#else
+  for (Index i = 0; i < kLanes; ++i) v[i] = std::sqrt(v[i]);
+  return v;
 #endif
 }
 

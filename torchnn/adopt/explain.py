@@ -10,10 +10,17 @@ from torchnn.adopt.forward import conversion_of, kind_of
 from torchnn.adopt.rules import FEWEST, RULES
 from torchnn.core import checks, product
 from torchnn.sequential import FUSIBLE
+from torchnn.train_step import TrainStep
 
 
-def explain(model: nn.Module) -> str:
-    """A table with a row for each kind of module and outcome. Plain containers have no row."""
+def explain(model: nn.Module | TrainStep) -> str:
+    """A table with a row for each kind of module and outcome. Plain containers have no row.
+
+    For a TrainStep, a line that says how it runs, and why.
+    """
+    if isinstance(model, TrainStep):
+        reason = model._reason_for_autograd()
+        return f"through autograd: {reason}" if reason else "one C++ call, without autograd"
     rows = Counter(
         (type(module).__name__, outcome)
         for module in modules_of(model)

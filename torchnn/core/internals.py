@@ -4,17 +4,23 @@ Each name is looked up once. Where a torch version lacks it, the fallback gives 
 which sends the call down a slower route that is right in any case.
 """
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import wraps
+from inspect import unwrap
 from operator import attrgetter
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, is_grad_enabled, is_inference_mode_enabled, nn
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
+
+Step = TypeVar("Step", bound=Callable[..., object])
 
 missing: list[str] = []
 
@@ -162,6 +168,71 @@ def _is_awaited(node: object) -> bool:
 
 def is_view(tensor: Tensor) -> bool:
     return getattr(tensor, "_base", tensor) is not None
+
+
+# ---- Tensors' hooks, and optimizers.
+
+TENSOR_HOOKS = [
+    name
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks")
+    if _find(f"Tensor.{name}", None) is not None
+]
+# Where these cannot be found, there seems to be a hook.
+_optimizers = vars(sys.modules[Optimizer.__module__])
+GLOBAL_STEP_HOOKS = [
+    _optimizers.get(f"_global_optimizer_{when}_hooks", {0: "unknown"}) for when in ("pre", "post")
+]
+_is_profiling = _find("_C._autograd._profiler_enabled", lambda: True)
+
+
+def tensor_hooks(tensor: Tensor) -> list[dict[int, object]]:
+    """The dicts that hold a tensor's hooks. Removing the last hook leaves an empty one."""
+    dicts = [getattr(tensor, name) for name in TENSOR_HOOKS]
+    return [each for each in dicts if each is not None] if len(dicts) == 2 else [{0: "unknown"}]
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    own = optimizer.__dict__
+    return bool(
+        own.get("_optimizer_step_pre_hooks", True)
+        or own.get("_optimizer_step_post_hooks", True)
+        or any(GLOBAL_STEP_HOOKS)
+    )
+
+
+def with_step_hooks(step: Step) -> Step:
+    """Optimizer wraps a class's `step` in its hooks and a profiler's label, which takes longer than
+    a small update. This does so only when there is a hook or a profiler.
+    """
+    wrapped = Optimizer.profile_hook_step(step)
+
+    @wraps(step)
+    def call(self: Optimizer, *args: object, **kwargs: object) -> object:
+        # A subclass's own `step` is wrapped already.
+        is_wanted = (has_step_hooks(self) or _is_profiling()) and type(self).step is call
+        return (wrapped if is_wanted else step)(self, *args, **kwargs)
+
+    call.hooked = True  # type: ignore[attr-defined]
+    return call  # type: ignore[return-value]
+
+
+def without_step_hooks(step: Step) -> Step:
+    """A class's `step` is wrapped once that class has had an instance."""
+    return step.__wrapped__ if getattr(step, "hooked", False) else step  # type: ignore[attr-defined]
+
+
+def has_own_step(optimizer: Optimizer) -> bool:
+    """Whether `step` has been replaced, other than by a scheduler that only notes its calls."""
+    step, own = type(optimizer).step, vars(optimizer).get("step")
+    if not unwrap(step).__module__.startswith(("torch.optim.", "torchnn.")):
+        return True
+    is_scheduler = hasattr(own, "_wrapped_by_lr_sched") and own.__wrapped__ is step  # type: ignore[union-attr]
+    return own is not None and not is_scheduler
+
+
+def note_step_for_schedulers(optimizer: Optimizer) -> None:
+    """Without this, a scheduler warns that it has stepped before its optimizer."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
 # ---- Modules.

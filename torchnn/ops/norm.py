@@ -67,6 +67,10 @@ class Norm(NamedTuple):
     # told it, backward would fail for an earlier call that PyTorch had made with the same buffers.
     bumps_versions: bool = True
 
+    def versioned(self, running: Running) -> list[Tensor]:
+        """The buffers whose versions move in training."""
+        return [t for t in (running if self.bumps_versions else running[2:]) if t is not None]
+
     def forward(
         self,
         x: Tensor,
@@ -90,8 +94,7 @@ class Norm(NamedTuple):
         if running and x.numel():
             track_batch(statistics, *running, self.momentum)
             if not is_watched():
-                changed = running if self.bumps_versions else running[2:]
-                increment_version([tensor for tensor in changed if tensor is not None])
+                increment_version(self.versioned(running))
         elif running and running.batches is not None:
             running.batches.add_(1)
         return y, statistics
