@@ -18,7 +18,7 @@ import torchnn
 # Runs once, and returns what peers must agree on.
 Step = Callable[[], Sequence[Any]]
 
-OURS = ("module", "function", "ours compiled")
+OURS = ("module", "TrainStep", "function", "ours compiled")
 PYTORCH_PEERS = ("eager", "compiled", "chunked")
 
 
@@ -75,7 +75,7 @@ def call(step: Step, repeats: int = 1) -> Sequence[Any]:
     with torch.set_grad_enabled(not hasattr(step, "needs_no_grad")):
         for _ in range(repeats - 1):
             step()
-        return step()
+        return step.wait(step()) if hasattr(step, "wait") else step()
 
 
 def clock(step: Step, repeats: int, device: str) -> float:

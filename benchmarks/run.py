@@ -10,10 +10,16 @@ from harness import OURS, PYTORCH_PEERS, Result, duration, hardware, markdown, m
 from limits import copy_bandwidth, product_peak
 from tqdm import tqdm
 
+OTHER_PEERS = "unfused", "jax", "numpy"
+
+
+def fastest_way_in(result: Result) -> str:
+    return "TrainStep" if "TrainStep" in result.seconds else "module"
+
 
 def share_of_limit(result: Result, device: str) -> str:
     """Of the product peak for ops that multiply matrices, and else of the copy bandwidth."""
-    case, seconds = result.case, result.seconds["module"]
+    case, seconds = result.case, result.seconds[fastest_way_in(result)]
     if case.flops:
         return f"{case.flops / seconds / product_peak(device, case.dtype):.0%}"
     # What fits the caches is not held to the speed of memory.
@@ -31,19 +37,20 @@ def table(results: list[Result], device: str) -> str:
         return duration(min(times)) if times else ""
 
     columns = {"torchnn": [time_of(result, "module") for result in results]}
-    for peer in (*PYTORCH_PEERS, "unfused", "jax"):
+    for peer in ("TrainStep", *PYTORCH_PEERS, *OTHER_PEERS):
         columns[peer] = [time_of(result, peer) for result in results]
     for ours in OURS:
         label = ours.replace("ours ", "") + " speed-up"
         columns[label] = [ratio(result.speedup(ours)) for result in results]
-    columns["over jax"] = [ratio(result.speedup(peers=["jax"])) for result in results]
+    for peer in "jax", "numpy":
+        columns[f"over {peer}"] = [ratio(r.speedup(fastest_way_in(r), [peer])) for r in results]
     columns["of limit"] = [share_of_limit(result, device) for result in results]
     columns = {name: cells for name, cells in columns.items() if any(cells)}
     return markdown(["", *columns], zip([r.case.name for r in results], *columns.values()))
 
 
 def main() -> None:
-    everyone = [*OURS, *PYTORCH_PEERS, "unfused", "jax"]
+    everyone = [*OURS, *PYTORCH_PEERS, *OTHER_PEERS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"default: all of {', '.join(suites('cpu'))}")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])

@@ -25,6 +25,7 @@ from torchnn.functional import accuracy
 
 Data = tuple[Tensor, Tensor]
 BATCH, LEARNING_RATE = 128, 1e-3
+GARMENTS = "T-shirt, trousers, pullover, dress, coat, sandal, shirt, sneaker, bag, ankle boot"
 
 
 def read_idx(folder: Path, name: str) -> Tensor:
@@ -51,19 +52,28 @@ def load(folder: Path | None) -> list[Data]:
 
 
 class Learner:
-    def __init__(self, model: nn.Module, criterion: nn.Module) -> None:
-        self.model, self.criterion = model, criterion
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.criterion = model, nn.CrossEntropyLoss()
         self.optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, fused=True)
 
+    def step(self, x: Tensor, labels: Tensor) -> None:
+        self.optimizer.zero_grad()
+        self.criterion(self.model(x), labels).backward()
+        self.optimizer.step()
+
     def epoch(self, x: Tensor, labels: Tensor, order: Tensor) -> None:
-        for rows in order.split(BATCH):
-            self.optimizer.zero_grad()
-            self.criterion(self.model(x.index_select(0, rows)), labels[rows]).backward()
-            self.optimizer.step()
+        for rows, batch_labels in zip(order.split(BATCH), labels[order].split(BATCH)):
+            self.step(x.index_select(0, rows), batch_labels)
 
     @torch.no_grad()
     def scores(self, x: Tensor) -> Tensor:
         return self.model(x)
+
+
+class TorchnnLearner(Learner):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        self.step = torchnn.TrainStep(model, self.criterion, self.optimizer)
 
 
 class SklearnLearner:
@@ -87,17 +97,16 @@ def main() -> None:
     parser.add_argument("--picture", default="classifier.png")
     args = parser.parse_args()
 
-    # Adam's averages for idle units decay into denormals, which are slow whatever the layers.
+    # Adam's averages for idle units decay into denormals, which would slow PyTorch's down.
     torch.set_flush_denormal(True)
     torch.manual_seed(0)
     (x, labels), (test_x, test_labels) = load(args.folder)
     stock = nn.Sequential(
         nn.Linear(x.shape[1], 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10)
     )
-    learners = {
-        "torchnn": Learner(torchnn.convert(deepcopy(stock)), torchnn.SoftmaxCrossEntropy()),
-        "torch.nn": Learner(stock, nn.CrossEntropyLoss()),
-    } | ({"scikit-learn": SklearnLearner()} if args.sklearn else {})
+    learners = {"torchnn": TorchnnLearner(deepcopy(stock)), "torch.nn": Learner(stock)}
+    if args.sklearn:
+        learners["scikit-learn"] = SklearnLearner()
 
     seconds: dict[str, list[float]] = {name: [] for name in learners}
     for _ in trange(args.epochs, desc="training", unit="epoch"):
@@ -114,7 +123,15 @@ def main() -> None:
         )
         print(f"{name:>12}: test accuracy {score:.3f}, {epoch:.3f} s an epoch")
     predicted = learners["torchnn"].scores(test_x).argmax(1)
-    ConfusionMatrixDisplay.from_predictions(test_labels, predicted, cmap="Blues", colorbar=False)
+    ConfusionMatrixDisplay.from_predictions(
+        test_labels,
+        predicted,
+        labels=range(10),
+        display_labels=GARMENTS.split(", ") if args.folder else None,
+        xticks_rotation="vertical" if args.folder else "horizontal",
+        cmap="Blues",
+        colorbar=False,
+    )
     plt.title("torchnn on the test images")
     plt.savefig(args.picture, bbox_inches="tight")
     print(f"Saved {args.picture}")

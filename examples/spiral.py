@@ -43,16 +43,10 @@ def main() -> None:
     training, held_out = spirals(args.points), spirals(args.points)
     model = torchnn.Sequential(torchnn.Dense(2, 64), torchnn.ReLU(), torchnn.Dense(64, 3))
     criterion = torchnn.SoftmaxCrossEntropy()
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.02, fused=True)
+    step = torchnn.TrainStep(model, criterion, torchnn.optim.Adam(model.parameters(), lr=0.02))
 
     print("Kernels: {instruction_set}, {threads} threads".format(**torchnn.build_info()))
-    losses = []
-    for _ in trange(args.steps, desc="training", unit="step"):
-        optimizer.zero_grad()
-        loss = criterion(model(training[0]), training[1])
-        loss.backward()
-        optimizer.step()
-        losses.append(loss.item())
+    losses = [step(*training).item() for _ in trange(args.steps, desc="training", unit="step")]
 
     with torch.no_grad():
         for name, (x, labels) in ("training", training), ("held out", held_out):

@@ -146,6 +146,32 @@ def test_data_parallel_gradients_are_those_of_one_process(on_both_ranks, wrapper
     on_both_ranks(data_parallel, wrapper=wrapper)
 
 
+def train_step(mesh, wrapper):
+    alone = nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 3)).double()
+    shared = (
+        DistributedDataParallel(deepcopy(alone))
+        if wrapper == "DDP"
+        else fully_shard(deepcopy(alone), mesh=mesh)
+    )
+    steps = [
+        torchnn.TrainStep(
+            m, nn.CrossEntropyLoss(), torchnn.optim.AdamW(m.parameters(), 0.1), max_grad_norm=0.1
+        )
+        for m in (alone, shared)
+    ]
+    for _ in range(3):
+        x, labels = torch.randn(8, 4).double(), torch.randint(3, (8,))
+        steps[0](x, labels)
+        steps[1](x.chunk(2)[dist.get_rank()], labels.chunk(2)[dist.get_rank()])
+    assert ["through autograd" in torchnn.explain(step) for step in steps] == [False, True]
+    assert_close([*map(whole, shared.parameters())], [*alone.parameters()])
+
+
+@pytest.mark.parametrize("wrapper", ["DDP", "FSDP2"])
+def test_a_data_parallel_train_step_is_that_of_one_process(on_both_ranks, wrapper):
+    on_both_ranks(train_step, wrapper=wrapper)
+
+
 def layers():
     return nn.Sequential(nn.Linear(5, 8), nn.ReLU(), nn.Linear(8, 3))
 

@@ -4,6 +4,7 @@ import operator
 import os
 import re
 import sys
+from copy import deepcopy
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -53,6 +54,15 @@ def check_without(hidden):
     torch.testing.assert_close(uses(*ours), EXPECTED)
     converted = torchnn.convert(STOCK), torchnn.convert(nn.CrossEntropyLoss()), twin_head
     torch.testing.assert_close(uses(*converted), EXPECTED)
+    model = nn.Linear(3, 2)
+    expected = deepcopy(model)
+    step = torchnn.TrainStep(model, nn.CrossEntropyLoss(), torchnn.optim.SGD(model.parameters(), 1))
+    model.bias.register_hook(torch.zeros_like)
+    step(X, LABELS)
+    nn.functional.cross_entropy(expected(X), LABELS).backward()
+    torch.testing.assert_close(
+        [*model.parameters()], [expected.weight - expected.weight.grad, expected.bias]
+    )
     print("right without", hidden, flush=True)
 
 

@@ -1,4 +1,4 @@
-"""Describes a model, its loss and its optimizer to csrc/ops/train_step.cpp, or says why it cannot."""
+"""Describes a model, its loss and its optimizer to csrc/ops/train_step.cpp, or says why not."""
 
 from collections.abc import Callable
 from typing import Any
@@ -36,6 +36,8 @@ _FORWARDS: dict[type, Callable[..., Any]] = {
     for kind in (*_LOSSES, *FUSIBLE, nn.Identity, nn.Flatten, nn.Softmax, modules.Softmax)
 }
 
+Criterion = Callable[[Tensor, Tensor], Tensor]
+
 
 class Unfusable(Exception):
     """Its message says why a step must go through autograd."""
@@ -55,7 +57,7 @@ class Plan:
     Making one changes nothing.
     """
 
-    def __init__(self, model: nn.Module, criterion: nn.Module, optimizer: Optimizer) -> None:
+    def __init__(self, model: nn.Module, criterion: Criterion, optimizer: Optimizer) -> None:
         self.owners = model, criterion, optimizer
         self.layers: list[tuple[object, ...]] = []
         self.numbers: dict[Tensor, int] = {}  # of the parameters
@@ -210,7 +212,7 @@ class Plan:
     def _take_snapshot(self) -> Snapshot:
         (model, criterion, optimizer), snapshot = self.owners, Snapshot()
         snapshot.add_modules(model)
-        snapshot.add_modules(criterion)
+        snapshot.add_modules(criterion)  # type: ignore[arg-type]
         snapshot.add_object(optimizer, "step")
         snapshot.add_contents(optimizer.param_groups, *optimizer.state.values())
         snapshot.add_contents(*internals.GLOBAL_STEP_HOOKS)

@@ -1,6 +1,6 @@
 """A whole training step in one call."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
@@ -14,7 +14,7 @@ from torchnn.core import internals
 from torchnn.core.extension import _C
 from torchnn.core.options import as_number
 from torchnn.ops.dropout import draw_key
-from torchnn.train_plan import Plan, Unfusable
+from torchnn.train_plan import Criterion, Plan, Unfusable
 
 _UNFIT = (
     "the last batch was not a plain CPU tensor and target that fit the model as they are, or its "
@@ -35,8 +35,9 @@ class TrainStep:
     def __init__(
         self,
         model: nn.Module,
-        criterion: Callable[[Tensor, Tensor], Tensor],
+        criterion: Criterion,
         optimizer: Optimizer,
+        *,
         max_grad_norm: float | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
@@ -50,7 +51,7 @@ class TrainStep:
         self.model, self.criterion, self.optimizer = model, criterion, optimizer
         self.max_grad_norm = max_grad_norm
         self._plan: Plan | None = None
-        self._pool = _C.new_pool()
+        self._memory = _C.new_step_memory()
         self._last_refusal = ""
 
     @property
@@ -64,14 +65,14 @@ class TrainStep:
         self._max_grad_norm = value
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.model, self.criterion, self.optimizer, self.max_grad_norm)
+        """A copy makes its own plan and memory."""
+        owners = self.model, self.criterion, self.optimizer
+        return type(self), owners, {"_max_grad_norm": self.max_grad_norm}
 
     def __call__(self, input: Tensor, target: Tensor) -> Tensor:
         if not is_dynamo_compiling():
             try:
-                loss = self._in_one_call(input, target)
-                self._last_refusal = ""
-                return loss
+                return self._in_one_call(input, target)
             except Unfusable as reason:
                 self._last_refusal = str(reason)
         return self._through_autograd(input, target)
@@ -99,7 +100,7 @@ class TrainStep:
             raise Unfusable("the input or the target requires grad")
         if plan.flattens and input.ndim != 2:
             input = input.flatten(1)
-        if target.dtype in _NARROW_INTEGERS and plan.takes_any_integers:
+        if plan.takes_any_integers and target.dtype in _NARROW_INTEGERS:
             target = target.long()
 
         options = [*map(plan.rule.options, optimizer.param_groups)]
@@ -112,13 +113,14 @@ class TrainStep:
             options,
             self._max_grad_norm,
             draw_key,
-            self._pool,
+            self._memory,
         )
         if loss is NotImplemented:
             raise Unfusable(_UNFIT)
         increment_version(plan.changed)
         if plan.is_unused:
             plan.finish_first_step()
+        self._last_refusal = ""
         return loss
 
     def _through_autograd(self, input: Tensor, target: Tensor) -> Tensor:

@@ -157,9 +157,9 @@ class BlockProduct {
 
   void multiply_panels(Factors factors, const Epilogue& epilogue, Index rows, Index first,
                        Index cols) {
-    if (product_.left.cols == 1 && !is_paired_ && !epilogue.addend.data && !epilogue.gate.data &&
-        !epilogue.rectifies) {
-      return multiply_outer(factors, space_.panels + first, epilogue.out, rows, cols);
+    if (const Index depth = product_.left.cols; !is_paired_ && suits_shallow(depth, epilogue)) {
+      factors.panel = {space_.panels + first * depth, kPanelCols};
+      return kShallowKernels[depth - 1](factors, epilogue, rows, cols);
     }
     for (Index top = 0; top < rows; top += kPanelRows) {
       const auto* kernels =
@@ -220,7 +220,7 @@ inline void multiply_by_blocks(const Product& product) {
 
 // A tall output of a few columns, with a column-major `left`: faster as the transposed product.
 inline bool is_thin(const Product& product) {
-  return product.out.cols <= kLanes / 2 && product.out.rows >= kBlockCols &&
+  return product.out.cols <= kLanes / 2 && product.out.rows >= 8 * kLanes &&
          product.left.row_stride == 1;
 }
 

@@ -97,16 +97,51 @@ using PanelShapes = std::make_index_sequence<kPanelRows * kPanelVectors>;
 constexpr std::array kPanelKernels{panel_kernels<false>(PanelShapes{}),
                                    panel_kernels<kMayPair>(PanelShapes{})};
 
-// A column times a row, as one sample's weight gradient is. There are no sums to hold, and the
-// stores go fastest a whole row at a time.
-inline void multiply_outer(const Factors& factors, const Real* right, const Tile out, Index rows,
-                           Index cols) {
-  for (Index row = 0; row < rows; ++row) {
-    const Vec x = splat(unaligned(factors.left + row * factors.row_stride));
-    Real* line = out.at(row, 0);
-    TORCHNN_PRAGMA(GCC unroll 4)
-    for (Index col = 0; col < cols; col += kLanes) store(line + col, x * load(right + col));
+// A product of very little depth, such as one sample's weight gradient or a layer with two inputs.
+// There are hardly any sums to hold, and the stores go fastest a whole row at a time.
+template <Index kDepth>
+void multiply_shallow(const Factors factors, const Epilogue epilogue, Index rows, Index cols) {
+  const auto each_vector = [&](auto finish) __attribute__((always_inline)) {
+    for (Index row = 0; row < rows; ++row) {
+      Vec x[kDepth];
+      TORCHNN_UNROLL
+      for (Index k = 0; k < kDepth; ++k) {
+        x[k] = splat(unaligned(factors.left + row * factors.row_stride + k * factors.depth_stride));
+      }
+      const Real* panel = factors.panel.data;
+      for (Index first = 0; first < cols; first += kPanelCols, panel += kDepth * kPanelCols) {
+        TORCHNN_UNROLL
+        for (Index col = 0; col < kPanelCols; col += kLanes) {
+          if (col && first + col >= cols) break;
+          Vec sum = x[0] * load(panel + col);
+          TORCHNN_UNROLL
+          for (Index k = 1; k < kDepth; ++k) sum += x[k] * load(panel + k * kPanelCols + col);
+          store(epilogue.out.at(row, first + col), finish(sum, row, first + col));
+        }
+      }
+    }
+  };
+  const auto added = [&](Vec sum, Index r, Index c) {
+    return sum + load(epilogue.addend.at(r, c));
+  };
+  if (epilogue.gate.data) {
+    each_vector(
+        [&](Vec s, Index r, Index c) { return rectify_backward(s, load(epilogue.gate.at(r, c))); });
+  } else if (epilogue.rectifies) {
+    each_vector([&](Vec s, Index r, Index c) { return rectify(added(s, r, c)); });
+  } else if (epilogue.addend.data) {
+    each_vector(added);
+  } else {
+    each_vector([&](Vec s, Index, Index) { return s; });
   }
+}
+
+constexpr std::array kShallowKernels{multiply_shallow<1>, multiply_shallow<2>, multiply_shallow<3>};
+
+// A rectifier must come with an addend, and a gate without one, as they do in a Dense layer.
+inline bool suits_shallow(Index depth, const Epilogue& epilogue) {
+  if (depth > Index(kShallowKernels.size())) return false;
+  return epilogue.addend.data ? !epilogue.gate.data : !epilogue.rectifies;
 }
 
 // Lays a block out as panels, each kPanelCols wide and contiguous.

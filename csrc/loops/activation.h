@@ -124,7 +124,8 @@ static bool add_activation(std::string_view name) {
   static const Activation activation{name,
                                      Formula::kReads,
                                      Formula::kIsRectifier,
-                                     Kernels::apply_to_tile, Kernels::forward_into,
+                                     Kernels::apply_to_tile,
+                                     Kernels::forward_into,
                                      Kernels::backward_into,
                                      first_activation};
   first_activation = &activation;

@@ -212,18 +212,20 @@ struct MapLoops<Function, std::index_sequence<kOutput...>, std::index_sequence<k
   static void over_rows_of(const Function function, const Matrix* given) {
     const Matrix parts[] = {given[kOutput]..., given[kOutputs + kInput]...};
     const Index last = parts[0].cols - kLanes;
+    const bool is_ragged = last % kLanes != 0;
     for (Index row = 0; row < parts[0].rows; ++row) {
       T* const out[] = {parts[kOutput].template at<T>(row, 0)...};
       const T* const in[] = {parts[kOutputs + kInput].template at<T>(row, 0)...};
-      // The last vector may overlap the one before it. It is computed before anything is stored,
-      // in case an output is also an input.
-      const Results tail{function(load(in[kInput] + last)...)};
+      // A ragged row's last vector overlaps the one before it. It is computed before anything is
+      // stored, in case an output is also an input.
+      Results tail{};
+      if (is_ragged) tail = Results{function(load(in[kInput] + last)...)};
       TORCHNN_PRAGMA(GCC unroll 4)
-      for (Index col = 0; col < last; col += kLanes) {
+      for (Index col = 0; col <= last; col += kLanes) {
         const Results results{function(load_streaming(in[kInput] + col)...)};
         (store(out[kOutput] + col, results[kOutput]), ...);
       }
-      (store(out[kOutput] + last, tail[kOutput]), ...);
+      if (is_ragged) (store(out[kOutput] + last, tail[kOutput]), ...);
     }
   }
 

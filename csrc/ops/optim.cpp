@@ -25,8 +25,8 @@ using Groups = std::vector<std::optional<GroupOptions>>;
 
 // A parameter; the number of its group; whether its state is new; and that state: b or m, v, the
 // largest v so far, and t.
-using Parameter = std::tuple<Tensor, Index, bool, OptionalTensor, OptionalTensor, OptionalTensor,
-                             OptionalTensor>;
+using Parameter =
+    std::tuple<StateTensor, Index, bool, StateTensor, StateTensor, StateTensor, StateTensor>;
 
 // The averages of an idle unit decay into denormals, which are slow, and then stay there.
 TORCHNN_INLINE Vec flushed(Vec v, Real smallest = std::numeric_limits<Real>::min()) {
@@ -153,7 +153,7 @@ inline std::optional<Tensor> update_parameters(Tensor, std::vector<Parameter> pa
   require(grads.size() == parameters.size(), "each parameter needs a gradient");
   for (std::size_t i = 0; i < grads.size(); ++i) {
     const Tensor& p = std::get<0>(parameters[i]);
-    if (grads[i].dtype != p.dtype || !grads[i].has_shape_of(p)) return {};
+    if (grads[i].dtype != p.dtype || !grads[i].has_shape_of(p) || p.is_negated()) return {};
     if (!Update::is_fit(parameters[i], groups)) return {};
   }
   for (std::size_t i = 0; i < grads.size(); ++i) {

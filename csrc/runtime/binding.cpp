@@ -40,6 +40,10 @@ bool load(PyObject* object, OptionalTensor& value) {
   return is_none(object) || load(object, static_cast<Tensor&>(value));
 }
 
+bool load(PyObject* object, StateTensor& value) {
+  return is_none(object) || (static_cast<Tensor&>(value) = Tensor::of(object));
+}
+
 // Python's conversions signal an error with -1.
 template <class T>
 static T converted(T value) {
@@ -75,8 +79,8 @@ bool load(PyObject* object, TensorSource& value) {
   return true;
 }
 
-bool load(PyObject* object, Pool*& value) {
-  value = static_cast<Pool*>(PyCapsule_GetPointer(object, kPoolName));
+bool load(PyObject* object, StepMemory*& value) {
+  value = static_cast<StepMemory*>(PyCapsule_GetPointer(object, kStepMemoryName));
   if (!value) throw py::error_already_set();
   return true;
 }

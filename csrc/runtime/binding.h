@@ -18,7 +18,8 @@ namespace torchnn::binding {
 
 // ---- Arguments. `load` returns false for a tensor that the kernels cannot read.
 
-constexpr char kPoolName[] = "torchnn.Pool";  // of the capsule in which Python holds one
+constexpr char kStepMemoryName[] =
+    "torchnn.StepMemory";  // of the capsule in which Python holds one
 
 bool is_none(PyObject* object);  // also true for an argument that was left out
 bool is_tuple_of(PyObject* object, Index only_item);
@@ -27,12 +28,13 @@ PyObject* item(PyObject* sequence, Index i);
 
 bool load(PyObject* object, Tensor& value);
 bool load(PyObject* object, OptionalTensor& value);
+bool load(PyObject* object, StateTensor& value);
 bool load(PyObject* object, Index& value);
 bool load(PyObject* object, double& value);
 bool load(PyObject* object, bool& value);
 bool load(PyObject* object, std::string_view& value);
 bool load(PyObject* object, TensorSource& value);
-bool load(PyObject* object, Pool*& value);
+bool load(PyObject* object, StepMemory*& value);
 
 // These hold each other, so each must know of the others.
 template <class... T>

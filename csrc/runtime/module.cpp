@@ -130,8 +130,10 @@ PYBIND11_MODULE(_C, module) {
   for (const auto& [name, value] : registry().constants) module.attr(name.c_str()) = value;
 
   module.def("connect", torchnn::connect);
-  module.def("new_pool", [] {
-    return py::capsule(new Pool, binding::kPoolName, +[](void* pool) { delete static_cast<Pool*>(pool); });
+  module.def("new_step_memory", [] {
+    return py::capsule(
+        new StepMemory, binding::kStepMemoryName,
+        +[](void* memory) { delete static_cast<StepMemory*>(memory); });
   });
   module.def("set_product_limits", [](Index float32, Index float64, Index bfloat16, Index float16) {
     product_limit(Dtype::float32) = float32, product_limit(Dtype::float64) = float64;

@@ -3,6 +3,7 @@
 
 #include <list>
 #include <memory>
+#include <mutex>
 
 #include "matrix.h"
 #include "platform.h"
@@ -26,16 +27,17 @@ class Pool {
    public:
     explicit Step(Pool& pool) : outer_(active_) {
       for (Block& block : pool.blocks_) block.served_this_step = false;
-      active_ = &pool, pool.is_busy_ = true;
+      active_ = &pool;
     }
-    ~Step() { active_->is_busy_ = false, active_ = outer_; }
+    ~Step() { active_ = outer_; }
 
    private:
     Pool* const outer_;
   };
 
   static Pool* active() { return active_; }
-  bool is_busy() const { return is_busy_; }
+
+  void clear() { blocks_.clear(); }
 
   Block& take(Index bytes) {
     for (Block& block : blocks_) {
@@ -54,7 +56,14 @@ class Pool {
  private:
   static inline thread_local Pool* active_ = nullptr;
   std::list<Block> blocks_;
-  bool is_busy_ = false;
+};
+
+// A step's memory: a pool for each part of its batch.
+struct StepMemory {
+  static constexpr Index kMostParts = 16;
+
+  Pool pools[kMostParts];
+  std::mutex in_use;
 };
 
 }  // namespace torchnn

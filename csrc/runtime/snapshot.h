@@ -9,9 +9,9 @@ namespace torchnn {
 
 // `entry` is a list and its items, or a dict and its keys and values in turn.
 inline bool has_same_contents(PyObject* entry) {
-  const Index count = binding::length(entry) - 1;
-  PyObject* const container = binding::item(entry, 0);
-  PyObject* const* expected = PySequence_Fast_ITEMS(entry) + 1;
+  const Index count = PyTuple_GET_SIZE(entry) - 1;
+  PyObject* const* expected = PySequence_Fast_ITEMS(entry);
+  PyObject* const container = *expected++;
   if (!PyDict_Check(container)) {
     return binding::length(container) == count &&
            std::equal(expected, expected + count, PySequence_Fast_ITEMS(container));
@@ -26,21 +26,24 @@ inline bool has_same_contents(PyObject* entry) {
 
 // `entry` is an object, the name of an attribute or for a dict a key, and its value.
 inline bool has_same_member(PyObject* entry) {
-  PyObject *const object = binding::item(entry, 0), *const name = binding::item(entry, 1);
+  PyObject *const object = PyTuple_GET_ITEM(entry, 0), *const name = PyTuple_GET_ITEM(entry, 1);
   PyObject* const value =
       PyDict_Check(object) ? PyObject_GetItem(object, name) : PyObject_GetAttr(object, name);
-  return own(value).ptr() == binding::item(entry, 2);
+  return own(value).ptr() == PyTuple_GET_ITEM(entry, 2);
 }
 
 inline bool is_unchanged(PyObject* const* arguments, Index count) {
   binding::check_argument_count(count, 2, 2);
-  const auto all = [](PyObject* entries, bool (*holds)(PyObject*)) {
-    for (Index i = 0; i < binding::length(entries); ++i) {
-      if (!holds(binding::item(entries, i))) return false;
+  const auto all = [](PyObject* entries, Index least, auto holds) {
+    require(PyList_Check(entries), "a snapshot's entries must be a list");
+    for (Index i = 0; i < PyList_GET_SIZE(entries); ++i) {
+      PyObject* const entry = PyList_GET_ITEM(entries, i);
+      require(PyTuple_Check(entry) && PyTuple_GET_SIZE(entry) >= least, "a bad snapshot entry");
+      if (!holds(entry)) return false;
     }
     return true;
   };
-  return all(arguments[0], has_same_contents) && all(arguments[1], has_same_member);
+  return all(arguments[0], 1, has_same_contents) && all(arguments[1], 3, has_same_member);
 }
 
 }  // namespace torchnn

@@ -143,6 +143,10 @@ struct OptionalTensor : Tensor {
   OptionalTensor(const View& view) : Tensor(view) {}
 };
 
+// A parameter, its optimizer's state, or None. These come by the dozen, and asking one whether it
+// is negated takes longer than reading it. So that is left to the caller, who may ask only once.
+struct StateTensor : Tensor {};
+
 // A Python function that takes no arguments and returns a tensor.
 struct TensorSource {
   PyObject* function;

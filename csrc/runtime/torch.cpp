@@ -239,7 +239,8 @@ Tensor Tensor::empty(Dtype dtype, const Index* leading, int count,
   if (Pool* pool = Pool::active()) {
     Index shape[Pool::kMostDims], strides[Pool::kMostDims], bytes;
     const Index elements = lay_out(leading, count, last, shape, strides);
-    if (!elements || __builtin_mul_overflow(elements, itemsize(dtype), &bytes)) throw std::bad_alloc();
+    if (!elements || __builtin_mul_overflow(elements, itemsize(dtype), &bytes))
+      throw std::bad_alloc();
     const int ndim = count + int(last.size());
     Pool::Block& block = pool->take(bytes);
     std::copy_n(shape, ndim, block.shape), std::copy_n(strides, ndim, block.strides);

@@ -45,6 +45,34 @@ class Criterion {
            target.shape[0] == scores.shape[0] && target.numel() * scores.shape[1] == scores.numel();
   }
 
+  // What the sum of a batch's losses is divided by, for scores of `width` columns. It is 0 if the
+  // batch cannot be taken in parts. Throws for a bad label.
+  double divisor(const View& target, Index width) const {
+    const bool is_mean = std::get<1>(options_) == "mean";
+    if (!has_classes()) {
+      const bool has_rows = weight_.ndim == 2 || pos_weight_.ndim == 2;
+      return has_rows ? 0 : is_mean ? double(target.numel()) : 1;
+    }
+    if (target.dtype != Dtype::int64) return is_mean ? double(target.shape[0]) : 1;
+    const Matrix labels = target.matrix(), weights = weight_.matrix();
+    const bool may_ignore = name_ == "softmax_cross_entropy";
+    const Index ignore_index = std::get<0>(options_);
+    const Index ignored = check_labels(labels, width, may_ignore ? ignore_index : 0);
+    if (!is_mean || !weights) return is_mean ? double(labels.cols - may_ignore * ignored) : 1;
+    double total = 0;
+    for (Index i = 0; i < labels.cols; ++i) {
+      const Index label = unaligned(labels.at<Index>(0, i));
+      if (label != ignore_index) total += unaligned(weights.at<Real>(0, label));
+    }
+    return total;
+  }
+
+  Criterion summed() const {
+    Criterion other = *this;
+    std::get<1>(other.options_) = "sum";
+    return other;
+  }
+
   // The loss and its gradient. Throws for a bad label.
   std::array<Tensor, 2> operator()(const Tensor& x, const Tensor& t) const {
     const std::string_view reduction = std::get<1>(options_);
@@ -107,7 +135,7 @@ class Criterion {
   }
 
   const std::string_view name_;
-  const LossOptions& options_;
+  LossOptions options_;
   const double number_;
   const View &weight_, &pos_weight_;
 };

@@ -65,7 +65,8 @@ struct Layer {
   };
 
   Layer(const LayerSpec& spec, const std::vector<Parameter>& parameters)
-      : name(std::get<0>(spec)), kind(kind_named(name)),
+      : name(std::get<0>(spec)),
+        kind(kind_named(name)),
         weight(std::get<1>(spec), parameters),
         bias(std::get<2>(spec), parameters),
         activation_name(std::get<3>(spec)),
@@ -107,14 +108,20 @@ struct Layer {
     return fits && (!count || (count.dtype == Dtype::int64 && !count.ndim)) ? width : 0;
   }
 
-  Saved forward(const Tensor& x) const {
+  // `first_row` is where x starts in the whole batch.
+  Saved forward(const Tensor& x, Index first_row) const {
     if (kind == Kind::dense) return dense_forward(x);
     if (kind == Kind::softmax) return {softmax(x.alias(), -1), {}};
-    if (is_norm()) return norm_forward(x);
-    if (!activation) return {dropout(x.alias(), dropout_key.alias(), dropout_p), {}};
+    if (is_norm()) return norm_forward(x, first_row);
+    if (!activation) return {drop(x, first_row), {}};
     Tensor y = x.empty_like();
     activation->forward(y, x);
     return {std::move(y), {}};
+  }
+
+  // A lone dropout's pass, forward or backward.
+  Tensor drop(const Tensor& x, Index first_row) const {
+    return dropout(x.alias(), Key(*this, x, first_row).tensor(), dropout_p);
   }
 
   // What the backward pass of a Dense layer's or a lone activation reads.
@@ -125,30 +132,46 @@ struct Layer {
 
   // A norm's gradients of x, the weight and the bias.
   std::array<Tensor, 3> norm_backward(Tensor grad, const Tensor& x, const Saved& saved,
-                                      bool needs_x) const {
+                                      Index first_row, bool needs_x) const {
+    const Key key(*this, x, first_row);
     const std::vector<bool> needs{needs_x, weight.is_trained, bias.is_trained};
     if (kind == Kind::batch_norm) {
       return *batch_norm_backward(std::move(grad), x.alias(), weight, bias, saved.other.alias(), 0,
-                                  activation_name, needs, measures_batch(), fused_dropout());
+                                  activation_name, needs, measures_batch(), key.fused());
     }
     const auto backward =
         kind == Kind::layer_norm ? RowNorm<true>::backward : RowNorm<false>::backward;
     return *backward(std::move(grad), x.alias(), weight, bias, saved.other.alias(), 0,
-                     activation_name, needs, fused_dropout());
+                     activation_name, needs, key.fused());
   }
 
   // Moves BatchNorm's running statistics.
   void track(const Saved& saved) const {
     if (!measures_batch()) return;
     const auto& [mean, variance, count, momentum, _] = batch_state();
-    if (mean) track_batch(saved.other.alias(), mean.alias(), variance.alias(), View(count), momentum);
+    if (mean)
+      track_batch(saved.other.alias(), mean.alias(), variance.alias(), View(count), momentum);
   }
 
  private:
-  FusedDropout fused_dropout() const {
-    if (dropout_p == 0) return {};
-    return std::tuple{dropout_key.alias(), dropout_p};
-  }
+  // The dropout's key for part of a batch. A mask depends on the sum of the key's first number and
+  // an element's index, so a part gets its share of the whole batch's mask by moving that number.
+  struct Key {
+    Index numbers[2] = {};
+    double p;
+
+    Key(const Layer& layer, const View& x, Index first_row) : p(layer.dropout_p) {
+      if (p == 0) return;
+      std::memcpy(numbers, layer.dropout_key.data, sizeof numbers);
+      numbers[0] += first_row * x.shape[x.ndim - 1];
+    }
+    Tensor tensor() const {
+      static constexpr Index kSize = 2, kStride = 1;
+      char* const data = reinterpret_cast<char*>(const_cast<Index*>(numbers));
+      return Tensor({data, data + sizeof numbers, Dtype::int64, 1, &kSize, &kStride});
+    }
+    FusedDropout fused() const { return p == 0 ? FusedDropout() : std::tuple{tensor(), p}; }
+  };
 
   Saved dense_forward(const Tensor& x) const {
     const Matrix input = x.matrix();
@@ -163,18 +186,19 @@ struct Layer {
     return saved;
   }
 
-  Saved norm_forward(const Tensor& x) const {
+  Saved norm_forward(const Tensor& x, Index first_row) const {
     const double eps = std::get<1>(*norm);
+    const Key key(*this, x, first_row);
     NormResults results;
     if (kind == Kind::batch_norm) {
       const View mean = measures_batch() ? View() : View(std::get<0>(batch_state()));
       const View variance = measures_batch() ? View() : View(std::get<1>(batch_state()));
-      results = batch_norm(x.alias(), weight, bias, eps, activation_name, mean, variance,
-                           fused_dropout());
+      results =
+          batch_norm(x.alias(), weight, bias, eps, activation_name, mean, variance, key.fused());
     } else {
       const auto compute =
           kind == Kind::layer_norm ? RowNorm<true>::forward : RowNorm<false>::forward;
-      results = compute(x.alias(), weight, bias, eps, activation_name, fused_dropout());
+      results = compute(x.alias(), weight, bias, eps, activation_name, key.fused());
     }
     return {std::move((*results)[0]), std::move((*results)[1])};
   }

@@ -6,6 +6,10 @@
 
 TORCHNN_BEGIN_KERNELS
 
+inline void add_into(const View& sum, const View& term) {
+  map([&](Vec a, Vec b) { return a + b; }, outputs(sum), sum, term);
+}
+
 class Pass {
  public:
   // A Dense weight's gradient is g^T x. With few rows its factors are far smaller than it is.
@@ -18,12 +22,16 @@ class Pass {
   std::vector<Layer::Saved> saved;  // for each layer
   std::vector<Gradient> gradients;  // for each parameter
 
+  Pass(const std::vector<Layer>& layers, const std::vector<bool>& wants_factors)
+      : layers_(layers), wants_factors_(wants_factors) {}
+
   // It changes nothing that Python can see, and throws for a bad label.
-  Pass(const std::vector<Layer>& layers, const Criterion& criterion, const Tensor& x,
-       const Tensor& target, const std::vector<bool>& wants_factors)
-      : gradients(wants_factors.size()), layers_(layers), x_(x), wants_factors_(wants_factors) {
-    saved.reserve(layers.size());
-    for (const Layer& layer : layers) saved.push_back(layer.forward(input_of(saved.size())));
+  void run(const Criterion& criterion, Tensor x, const Tensor& target, Index first_row) {
+    x_ = std::move(x), first_row_ = first_row;
+    gradients.resize(wants_factors_.size()), saved.reserve(layers_.size());
+    for (const Layer& layer : layers_) {
+      saved.push_back(layer.forward(input_of(saved.size()), first_row));
+    }
     auto [value, grad] = criterion(saved.back().output, target);
     loss = std::move(value);
     backward(std::move(grad));
@@ -47,13 +55,14 @@ class Pass {
         has_slope = i > first && layers_[i - 1].activation && !layers_[i - 1].is_norm();
         grad = dense_backward(i, std::move(grad), i > first, has_slope);
       } else if (layer.is_norm()) {
-        auto grads = layer.norm_backward(std::move(grad), input_of(i), saved[i], i > first);
+        auto grads =
+            layer.norm_backward(std::move(grad), input_of(i), saved[i], first_row_, i > first);
         grad = std::move(grads[0]);
         add(layer.weight, std::move(grads[1])), add(layer.bias, std::move(grads[2]));
       } else if (layer.kind == Kind::softmax) {
         grad = softmax_backward(std::move(grad), saved[i].output.alias(), -1);
       } else if (!layer.activation) {
-        grad = dropout(std::move(grad), layer.dropout_key.alias(), layer.dropout_p);
+        grad = layer.drop(grad, first_row_);
       }
       saved[i].output = {};  // so that the next gradients reuse its memory
     }
@@ -88,13 +97,14 @@ class Pass {
   void add(const Operand& parameter, Tensor term) {
     if (!term) return;
     Tensor& sum = gradients[parameter.number].whole;
-    if (sum) return map([&](Vec a, Vec b) { return a + b; }, outputs(sum), sum, term);
+    if (sum) return add_into(sum, term);
     sum = std::move(term);
   }
 
   const std::vector<Layer>& layers_;
-  const Tensor& x_;
   const std::vector<bool>& wants_factors_;
+  Tensor x_;
+  Index first_row_ = 0;  // of x in the whole batch
 };
 
 TORCHNN_END_KERNELS

@@ -1,11 +1,15 @@
 """Notes Python objects as they are now, to tell quickly whether any has changed since."""
 
+import re
 from collections.abc import Sequence
 from itertools import chain
 
 from torch import nn
 
 from torchnn.core.extension import _C
+
+# Dicts that have no bearing on a call, or only beside another that is noted. They are half of all.
+_IDLE = re.compile("state_dict|with_kwargs|always_called|defaults")
 
 
 class Snapshot:
@@ -33,7 +37,8 @@ class Snapshot:
     def add_object(self, owner: object, *methods: str) -> None:
         """Its attributes, what the dicts among those hold, its class, and the class's `methods`."""
         attributes = vars(owner)
-        self.add_contents(attributes, *[v for v in attributes.values() if isinstance(v, dict)])
+        dicts = [v for k, v in attributes.items() if isinstance(v, dict) and not _IDLE.search(k)]
+        self.add_contents(attributes, *dicts)
         self.add_members(owner, "__class__")
         if type(owner) not in self.classes:
             self.classes.add(type(owner))
