@@ -128,7 +128,7 @@ def test_under_autocast():
 @pytest.mark.parametrize("wrap", [torchnn.convert, as_ours], ids=["converted", "ours"])
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_under_checkpointing_the_twin_draws_its_own_masks(wrap, reentrant):
-    twin, x, results = tabular(nn.LayerNorm), leaf(32, 8), []
+    twin, x, results = tabular(nn.LayerNorm).double(), leaf(32, 8, dtype=torch.float64), []
     for model in twin, wrap(deepcopy(twin)):
         torch.manual_seed(1)
         output = checkpoint(model, x, use_reentrant=reentrant)

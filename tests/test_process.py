@@ -29,8 +29,8 @@ def test_import_leaves_the_heavy_modules_alone():
 
 
 def test_imports_run_one_way():
-    layers = ["__init__", "adopt", "sequential", "modules", "norms", "functional", "ops"]
-    layers += ["heads", "triton", "core", "_C"]
+    layers = ["__init__", "adopt", "train_step", "train_plan", "optim", "sequential", "modules"]
+    layers += ["norms", "functional", "ops", "heads", "triton", "core", "_C"]
     for path in (ROOT / "torchnn").rglob("*.py"):
         own = path.relative_to(ROOT / "torchnn").parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(path.read_text())):

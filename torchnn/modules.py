@@ -5,8 +5,6 @@ An activation's `fuses_as` is the name by which `Sequential` fuses it, and its t
 Where options decide that name, it is a function of the layer, which gives "" if none fits.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.fx import wrap
@@ -333,7 +331,9 @@ class DenseCrossEntropy(_SoftmaxLoss):
         self.num_classes = num_classes
         self.linear = Dense(in_features, num_classes, bias, device, dtype)
 
-    def forward(self, input: Tensor, target: Tensor, *, return_predictions: bool = False) -> Any:
+    def forward(
+        self, input: Tensor, target: Tensor, *, return_predictions: bool = False
+    ) -> Outcome:
         linear = self.linear
         is_dense = isinstance(linear, nn.Linear)  # the class of a scripted layer has no `forward`
         if not is_dense or type(linear).forward not in (Dense.forward, nn.Linear.forward):
@@ -342,7 +342,7 @@ class DenseCrossEntropy(_SoftmaxLoss):
             prepare = column_parallel_hook(linear)
             if prepare is None:
                 return self._through_logits(input, target, return_predictions)
-            input = prepare(linear, (input,)).full_tensor()
+            input = prepare(linear, (input,)).full_tensor()  # type: ignore[attr-defined]
         tensors = *weight_and_bias(linear), target, buffer(self, "weight")
         return checked_head(input, *tensors, self._options(), return_predictions)
 

@@ -31,7 +31,7 @@ _LOSSES: dict[type, str] = {
     **dict.fromkeys([modules.SigmoidCrossEntropy, nn.BCEWithLogitsLoss], "sigmoid_cross_entropy"),
 }
 # As they were at import, to notice one that has been patched since.
-_FORWARDS: dict[type, Callable[..., Any]] = {
+_FORWARDS: dict[type, object] = {
     kind: kind.forward  # type: ignore[attr-defined]
     for kind in (*_LOSSES, *FUSIBLE, nn.Identity, nn.Flatten, nn.Softmax, modules.Softmax)
 }
@@ -152,9 +152,7 @@ class Plan:
         name, options, number = _LOSSES[type(criterion)], DEFAULT_OPTIONS, 0.0
         try:
             if type(criterion) is nn.CrossEntropyLoss:
-                options = loss_options(
-                    criterion.ignore_index, "sum", criterion.label_smoothing, 1, None, 0
-                )
+                options = loss_options(criterion.ignore_index, "sum", criterion.label_smoothing)
             elif name == "softmax_cross_entropy":
                 options = criterion._options()
             elif name == "huber_error":

@@ -17,6 +17,7 @@ from torchnn.core.internals import (
     is_watched,
     records_graph,
 )
+from torchnn.core.library import Route
 from torchnn.core.transforms import apply_transformed, is_library_op
 
 
@@ -43,7 +44,7 @@ class Function(torch.autograd.Function):
 
     returns_intermediates: ClassVar[bool] = False
     forward_rule: ClassVar[Callable[..., object]]
-    _record: ClassVar[Callable[..., Any]]
+    _record: ClassVar[Route]
 
     def __init_subclass__(cls) -> None:
         cls._record = bare_apply(cls)

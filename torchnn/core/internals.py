@@ -120,7 +120,7 @@ def records_graph() -> bool:
     return is_grad_enabled() and (is_dynamo_compiling() or not is_inference_mode_enabled())
 
 
-def bare_apply(function: type) -> Callable[..., Any]:
+def bare_apply(function: type) -> Callable[..., object]:
     """`function.apply` without its Python prelude, which only tensors from `torch.func` need."""
     return super(torch.autograd.Function, function).apply  # type: ignore[arg-type, misc]
 
@@ -280,7 +280,7 @@ def module_called_from(frame: FrameType) -> nn.Module | None:
     return frame.f_locals.get("self") if frame.f_globals is _MODULE_GLOBALS else None
 
 
-def column_parallel_hook(layer: nn.Module) -> Callable[..., Any] | None:
+def column_parallel_hook(layer: nn.Module) -> Callable[..., object] | None:
     """The hook that prepares a layer's input, if `ColwiseParallel`'s two are all that it has."""
     if not any(place.is_shard(0) for place in getattr(layer.weight, "placements", ())):
         return None

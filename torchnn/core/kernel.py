@@ -28,11 +28,11 @@ from torchnn.core.library import Route as Route
 from torchnn.core.library import define_op
 
 P = ParamSpec("P")
-R = TypeVar("R")
+R = TypeVar("R", covariant=True)
 Grads = Sequence[Tensor | None]
 
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
-KERNELS: list["Kernel[..., Any]"] = []
+KERNELS: list["Kernel[..., object]"] = []
 
 
 def when_compiling_for_cpu(first: Tensor, *_: object) -> bool:

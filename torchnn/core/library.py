@@ -13,6 +13,7 @@ from torchnn.core.options import LossOptions
 
 # Any one way of computing a kernel, or its shapes.
 Route = Callable[..., Any]
+Results = Tensor | Sequence[Tensor | None]
 
 _library = torch.library.Library("torchnn", "DEF")
 
@@ -49,19 +50,19 @@ def define_op(
         del parameters["options"]
         parameters |= get_type_hints(LossOptions)
 
-    def regrouped(args: Sequence[Any]) -> Sequence[Any]:
+    def regrouped(args: Sequence[object]) -> Sequence[object]:
         if options_at < 0:
             return args
         count = len(LossOptions._fields)
-        return *args[:options_at], LossOptions(*args[-count:]), *args[options_at:-count]
+        return *args[:options_at], LossOptions._make(args[-count:]), *args[options_at:-count]
 
-    def as_tensors(results: Any, first: Tensor) -> Any:
+    def as_tensors(results: Results, first: Tensor) -> Results:
         if returns_one:
             return results
         return [first.new_empty(0, dtype=_ABSENT) if r is None else r for r in results]
 
-    def compute(*flat: Any) -> Any:
-        args = regrouped(flat)
+    def compute(first: Tensor, *others: object) -> Results:
+        args = regrouped((first, *others))
         results = cpu(*args)
         if results is NotImplemented:
             with torch.no_grad():
@@ -71,10 +72,10 @@ def define_op(
                     if returns_one
                     else list(map(_as_promised, results, promised))
                 )
-        return as_tensors(results, args[0])
+        return as_tensors(results, first)
 
-    def fake(*flat: Any) -> Any:
-        return as_tensors(shapes(*regrouped(flat)), flat[0])
+    def fake(first: Tensor, *others: object) -> Results:
+        return as_tensors(shapes(*regrouped((first, *others))), first)
 
     name = formula.__name__
     arguments = ", ".join(f"{_SCHEMA_TYPES[kind]} {key}" for key, kind in parameters.items())
@@ -83,9 +84,9 @@ def define_op(
     _library.impl(name, fake, "Meta")
     op = getattr(torch.ops.torchnn, name).default
 
-    def call(*args: Any) -> Any:
+    def call(*args: object) -> Results:
         if options_at >= 0:
-            args = *args[:options_at], *args[options_at + 1 :], *args[options_at]
+            args = *args[:options_at], *args[options_at + 1 :], *args[options_at]  # type: ignore[misc]
         results = op(*args)
         return results if returns_one else [None if r.dtype is _ABSENT else r for r in results]
 

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from numbers import Real
 from operator import index
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch.compiler import is_dynamo_compiling
 
@@ -97,8 +97,16 @@ def _checked(
 _remembered = lru_cache(typed=True)(_checked)
 
 
-def loss_options(*given: Any) -> LossOptions:
-    """Checks the options as a user gave them, in the order of `LossOptions`."""
+def loss_options(
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+) -> LossOptions:
+    """Checks the options as a user gave them."""
+    given = ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss
     if is_dynamo_compiling():
         return _checked(*given)
     try:

@@ -10,7 +10,7 @@ returned as a further output, which the caller does not see.
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -18,6 +18,10 @@ from torch.autograd.forward_ad import unpack_dual
 
 from torchnn.core.internals import forward_mode_enabled
 from torchnn.core.kernel import Grads, Route
+
+Op = type[torch.autograd.Function]
+T = TypeVar("T")
+Kind = TypeVar("Kind")
 
 
 class Tape:
@@ -66,7 +70,7 @@ class Recording:
         return tape
 
 
-def _replace(value: Any, kind: type, replacement: Callable[[Any], object]) -> Any:
+def _replace(value: Any, kind: type[Kind], replacement: Callable[[Kind], object]) -> Any:
     """Replaces each `kind` in nested tuples, lists and dicts."""
     if isinstance(value, kind):
         return replacement(value)
@@ -77,11 +81,11 @@ def _replace(value: Any, kind: type, replacement: Callable[[Any], object]) -> An
     return value
 
 
-def _as_tuple(value: Any) -> tuple[Any, ...]:
-    return value if type(value) is tuple else (value,)
+def _as_tuple(value: T | tuple[T, ...]) -> tuple[T, ...]:
+    return value if type(value) is tuple else (cast(T, value),)
 
 
-def _record(op: Any, recording: Recording, args: Sequence[object]) -> tuple[Any, ...]:
+def _record(op: Op, recording: Recording, args: Sequence[object]) -> tuple[Any, ...]:
     """Runs `forward`, and returns its outputs and then its intermediates."""
     # Aliases tell apart two inputs that are one tensor here and two at an outer level.
     aliases = [arg.view_as(arg) if isinstance(arg, Tensor) else arg for arg in args]
@@ -112,7 +116,7 @@ def _is_float(value: object) -> bool:
 
 
 def _vjp_of_intermediates(
-    op: Any, ctx: Any, saved: Sequence[Tensor]
+    op: Op, ctx: Any, saved: Sequence[Tensor]
 ) -> tuple[dict[int, Tensor], Route]:
     """The float intermediates and their vjp, both as dicts by position.
 
@@ -129,7 +133,7 @@ def _vjp_of_intermediates(
     return torch.func.vjp(intermediates, {i: arg for i, arg in args.items() if _is_float(arg)})[:2]
 
 
-def is_library_op(op: Any) -> bool:
+def is_library_op(op: Op) -> bool:
     """Whether `backward` is ours, and so equals autograd's derivative of `forward`.
 
     A user's need not: it may be a straight-through estimator.
@@ -138,7 +142,7 @@ def is_library_op(op: Any) -> bool:
 
 
 @cache
-def _transformable(op: Any) -> Any:
+def _transformable(op: Op) -> Op:
     class Transformable(torch.autograd.Function):
         @staticmethod
         def forward(recording: Recording, *args: object) -> tuple[object, ...]:
@@ -185,7 +189,7 @@ def _transformable(op: Any) -> Any:
                 saved = [unpack_dual(tensor).primal for tensor in ctx.saved_tensors]
                 tangents = _materialized(tangents, ctx.zeros)
                 tape = ctx.recording.replay(ctx, saved, "forward")
-                results = _as_tuple(op.forward_rule(tape, *tangents))
+                results = _as_tuple(op.forward_rule(tape, *tangents))  # type: ignore[attr-defined]
                 intermediates = ctx.zeros[len(tangents) + len(results) :]
                 if not any(each.dtype.is_floating_point for each in intermediates):
                     return *results, *[None] * len(intermediates)
@@ -227,7 +231,7 @@ def _materialized(
     )
 
 
-def apply_transformed(op: type, args: Sequence[object]) -> Any:
+def apply_transformed(op: Op, args: Sequence[object]) -> Tensor | tuple[Tensor, ...]:
     recording = Recording()
     outputs = _transformable(op).apply(recording, *args)
     return outputs[: recording.output_count] if recording.is_tuple else outputs[0]

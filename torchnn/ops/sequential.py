@@ -11,7 +11,7 @@ backward reads: z[i] or x[i + 1].
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -30,15 +30,17 @@ from torchnn.ops.dense import (
     needed_grads,
 )
 
+MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
+
 
 def _keeps_z(activation: str) -> bool:
     return activation != "none" and ACTIVATIONS[activation].backward_needs_input
 
 
-def _times_slope(grad: Any, activation: str, gate: Any) -> Any:
+def _times_slope(grad: MaybeTensor, activation: str, gate: Tensor | None) -> MaybeTensor:
     if grad is None or activation == "none":
         return grad
-    return ACTIVATIONS[activation].backward_kernel(grad, gate)
+    return ACTIVATIONS[activation].backward_kernel(grad, gate)  # type: ignore[arg-type]
 
 
 def _needs_of_layer(needs: Sequence[bool], i: int) -> tuple[bool, bool, bool]:

@@ -10,7 +10,6 @@ The weights are None, or broadcast to x's shape. They have no gradient.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as T
@@ -46,10 +45,11 @@ def _softplus_both_ways(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _with_expanded_weights(cpu: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def call(*args: Any) -> Tensor:
-        if args[-1] is None and args[-2] is None:
-            return cpu(*args)
-        return cpu(*args[:-2], *[w if w is None else w.expand_as(args[1]) for w in args[-2:]])
+    def call(first: Tensor, like: Tensor, *rest: object) -> Tensor:
+        if rest[-1] is None and rest[-2] is None:
+            return cpu(first, like, *rest)
+        weights = [w.expand_as(like) if isinstance(w, Tensor) else w for w in rest[-2:]]
+        return cpu(first, like, *rest[:-2], *weights)
 
     return call
 

@@ -1,7 +1,6 @@
 """Launches the softmax loss's Triton kernels."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton
@@ -29,7 +28,7 @@ def _arguments(
     weight: Tensor | None,
     options: LossOptions,
     shard: Sequence[int] | None,
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """What both kernels take."""
     rows, classes, inner = (*logits.shape, 1, 1)[:3]
     first_class, total_classes = shard or (0, classes)
