@@ -1,5 +1,6 @@
 """Every op as a module beside its twin. What holds for all ops is tested over this table."""
 
+from contextlib import nullcontext
 from copy import copy, deepcopy
 from functools import partial
 
@@ -8,8 +9,11 @@ import pytest
 import torch
 from torch import nn
 from torch.func import functional_call
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torchnn
+
+ATTENTION = nn.functional.scaled_dot_product_attention
 
 
 class Formula(nn.Module):
@@ -33,6 +37,19 @@ class HeadFormula(nn.Module):
         return judge.dense_cross_entropy(
             x, self.linear.weight, target, self.linear.bias, **self.options
         )
+
+
+class Attention(nn.Module):
+    """Two heads of queries share one of keys. One query sees no key."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, q, k, v):
+        mask = torch.ones(3, 4, dtype=torch.bool, device=q.device).tril(-1).roll(1, 1)
+        with sdpa_kernel(SDPBackend.MATH) if self.function is ATTENTION else nullcontext():
+            return self.function(q, k, v, mask, enable_gqa=True)
 
 
 def as_ours(twin):
@@ -132,6 +149,11 @@ OPS = {
     "batch norm": lambda: twins(trained(nn.BatchNorm1d(5, track_running_stats=False)), rows),
     "batch norm 3-d, evaluating": lambda: twins(
         trained(nn.BatchNorm1d(5)).eval(), lambda n: [torch.randn(n, 5, 2)]
+    ),
+    "attention": lambda: (
+        Attention(torchnn.functional.scaled_dot_product_attention),
+        Attention(ATTENTION),
+        lambda n: [torch.randn(n, 2, 3, 2), torch.randn(n, 1, 4, 2), torch.randn(n, 1, 4, 3)],
     ),
     "step": lambda: (torchnn.Step(), Formula(judge.step), rows),
     "squared error": lambda: twins(nn.MSELoss(), pair),

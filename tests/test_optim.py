@@ -3,6 +3,7 @@
 import pickle
 from copy import deepcopy
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -220,6 +221,26 @@ def test_on_a_gpu(name):
     ours, twin = pair(name, [torch.randn(5, 3, device="cuda"), torch.randn(3)])
     train(ours, twin)
     assert_same(ours, twin)
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_odd_groups():
+    ours, twin = (
+        home.Adam(
+            [
+                {
+                    "params": [nn.Parameter(torch.ones(9).double())] * 2,
+                    "betas": np.array([0.8, 0.9]),
+                },
+                {"params": [], "lr": None},
+            ]
+        )
+        for home in (optim, torch.optim)
+    )
+    train(ours, twin)
+    assert_close(
+        *[(parameters(o), o.state_dict()["state"]) for o in (ours, twin)], rtol=0, atol=1e-12
+    )
 
 
 def test_sparse_gradients():

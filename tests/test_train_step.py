@@ -5,6 +5,7 @@ import pickle
 import threading
 import weakref
 from copy import deepcopy
+from functools import wraps
 
 import pytest
 import torch
@@ -355,6 +356,7 @@ STILL_FUSED = {
     "appended layer": lambda s: s.model.append(nn.Tanh()),
     "removed bias": lambda s: setattr(s.model[4], "bias", None),
     "dropout's p": lambda s: setattr(s.model[3], "p", 0.6),
+    "an integer p": lambda s: setattr(s.model[3], "p", 0),
     "norm's options": lambda s: vars(s.model[1]).update(eps=0.1, momentum=0.5),
     "loss's options": lambda s: setattr(s.criterion, "label_smoothing", 0.3),
     "class weights": lambda s: setattr(s.criterion, "weight", torch.rand(5)),
@@ -413,6 +415,45 @@ def test_momentum_that_starts_late():
         each.optimizer.param_groups[0].update(momentum=0.9, dampening=0.5)
     assert_tracks(step, loop, steps=1, how="")
     assert_tracks(step, loop)
+
+
+@pytest.mark.parametrize("optimizer", [adam, lambda p: torch.optim.SGD(p, 0.1, 0.9, 0.5)])
+def test_state_that_is_cleared_after_every_step(optimizer):
+    step, loop = both(None, None, optimizer)
+    for _ in range(4):
+        assert_tracks(step, loop, steps=1)
+        step.optimizer.state.clear(), loop.optimizer.state.clear()
+
+
+def test_a_step_that_is_patched_on_the_class(monkeypatch):
+    step, loop = both()
+    assert_tracks(step, loop)
+    monkeypatch.setattr(torch.optim.Adam, "step", wraps(torch.optim.Adam.step)(lambda self: None))
+    assert_tracks(step, loop, how="step has been replaced")
+
+
+def test_a_parameter_that_becomes_a_negated_view():
+    step, loop = both(network())
+    assert_tracks(step, loop)
+    for each in step, loop:
+        each.model[0].bias.data = torch.complex(torch.ones(40), torch.ones(40)).conj().imag
+    assert_tracks(step, loop, how="through autograd")
+
+
+@pytest.mark.parametrize(
+    "norm", [lambda: parametrizations.spectral_norm(nn.Linear(40, 40)), nn.LazyBatchNorm1d]
+)
+def test_other_statistics_survive_a_bad_label(norm):
+    model = network(norm())
+    step, (x, target) = (
+        TrainStep(model, nn.CrossEntropyLoss(), sgd(model.parameters()), 1.0),
+        labelled(),
+    )
+    is_lazy = norm is nn.LazyBatchNorm1d
+    before = [*(nn.BatchNorm1d(40) if is_lazy else deepcopy(model)).buffers()]
+    with pytest.raises(IndexError):
+        step(x, target + 5)
+    assert_close([*model.buffers()], before, rtol=0, atol=0)
 
 
 def test_a_change_of_dtype():

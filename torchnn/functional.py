@@ -4,6 +4,7 @@ from torch.fx import wrap
 
 from torchnn.ops.absolute_error import absolute_error
 from torchnn.ops.accuracy import accuracy
+from torchnn.ops.attention import scaled_dot_product_attention
 from torchnn.ops.batch_norm import batch_norm
 from torchnn.ops.categorical_cross_entropy import categorical_cross_entropy
 from torchnn.ops.dense import dense
@@ -38,6 +39,7 @@ __all__ = [
     "leaky_relu",
     "relu",
     "rms_norm",
+    "scaled_dot_product_attention",
     "sigmoid",
     "sigmoid_cross_entropy",
     "silu",

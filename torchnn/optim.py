@@ -54,13 +54,14 @@ class _Optimizer(torch.optim.Optimizer):
                 if not (state or _C.are_readable(parameter, grad)):
                     return False  # before any state is allocated in vain
                 if new_state := rule.missing_state(parameter, group, state):
-                    new_states[parameter] = new_state
+                    if new_states.setdefault(parameter, new_state) is not new_state:
+                        return False  # it is listed twice
                 parameters.append(parameter)
                 grads.append(grad)
                 entries.append(rule.entry(parameter, number, state, new_state))
         if not entries:
             return True
-        options = [*map(rule.options, self.param_groups)]
+        options = rule.options_of(self)
         if _C.update_parameters(parameters[0], entries, grads, options) is NotImplemented:
             return False
         increment_version(parameters)

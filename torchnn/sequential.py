@@ -40,7 +40,7 @@ def _ends_in_dropout(stage: Stage) -> bool:
 
 
 def _can_fuse_dropout(layer: nn.Dropout) -> bool:
-    if not (type(layer.p) is float and 0 <= layer.p <= 1):
+    if not (type(layer.p) in (float, int) and 0 <= layer.p <= 1):
         return False
     # The twin's own mask is the only one that it draws on every route.
     return not (layer.training and type(layer) is nn.Dropout and is_inside_function())

@@ -74,7 +74,7 @@ class Plan:
         self.snapshot = self._take_snapshot()
 
     def finish_first_step(self) -> None:
-        """What the optimizer's own first step would have left behind. The snapshot sees it."""
+        """What the optimizer's own first step would have left behind."""
         optimizer, self.is_unused = self.owners[2], False
         internals.note_step_for_schedulers(optimizer)
         for parameter, new_state in self.new_states.items():
@@ -101,7 +101,7 @@ class Plan:
 
     def _add_stage(self, stage: Stage) -> None:
         kind, layers, activations, parameters = stage
-        dropout = layers[-1].p if isinstance(layers[-1], nn.Dropout) else 0.0
+        dropout = float(layers[-1].p) if isinstance(layers[-1], nn.Dropout) else 0.0
         if kind == "dense":
             for weight, bias, activation in zip(parameters[::2], parameters[1::2], activations):
                 self._add("dense", weight, bias, activation)

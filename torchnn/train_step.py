@@ -12,12 +12,13 @@ from torch.optim import Optimizer
 from torchnn.adopt.forward import is_observed
 from torchnn.core import internals
 from torchnn.core.extension import _C
+from torchnn.core.kernel import holds_values
 from torchnn.core.options import as_number
 from torchnn.ops.dropout import draw_key
 from torchnn.train_plan import Criterion, Plan, Unfusable
 
 _UNFIT = (
-    "the last batch was not a plain CPU tensor and target that fit the model as they are, or its "
+    "the batch or the optimizer's state did not fit the model as plain CPU tensors, or the "
     "products were large enough for PyTorch's libraries to be faster"
 )
 
@@ -37,7 +38,6 @@ class TrainStep:
         model: nn.Module,
         criterion: Criterion,
         optimizer: Optimizer,
-        *,
         max_grad_norm: float | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
@@ -103,14 +103,13 @@ class TrainStep:
         if plan.takes_any_integers and target.dtype in _NARROW_INTEGERS:
             target = target.long()
 
-        options = [*map(plan.rule.options, optimizer.param_groups)]
         loss = _C.train_step(
             input,
             target,
             plan.layers,
             plan.criterion,
             plan.parameters,
-            options,
+            plan.rule.options_of(optimizer),
             self._max_grad_norm,
             draw_key,
             self._memory,
@@ -120,6 +119,7 @@ class TrainStep:
         increment_version(plan.changed)
         if plan.is_unused:
             plan.finish_first_step()
+            self._plan = None if plan.new_states else plan  # whose state is new no longer
         self._last_refusal = ""
         return loss
 
@@ -160,16 +160,23 @@ def _check_context() -> None:
 @contextmanager
 def _statistics_restored_on_error(model: nn.Module) -> Iterator[None]:
     """A bad target shows only in the loss, when the norms have already counted the batch."""
-    saved = [
-        (buffer, buffer.clone())
-        for module in model.modules()
-        if module.training and vars(module).get("track_running_stats")
-        for buffer in module.buffers()
-        if not nn.parameter.is_lazy(buffer)
-    ]
+    # Statistics are vectors or scalars. Larger buffers, such as masks, would be slow to copy.
+    saved, lazy = [], []
+    for module in model.modules():
+        for buffer in module.buffers(recurse=False) if module.training else ():
+            if nn.parameter.is_lazy(buffer):
+                lazy.append(module)
+            elif buffer.ndim <= 1 and holds_values(buffer):
+                saved.append((buffer, buffer.detach().clone()))
     try:
         yield
     except Exception:
         for buffer, before in saved:
-            buffer.copy_(before)
+            if not torch.equal(buffer, before):
+                buffer.detach().copy_(before)
+        for module in lazy:
+            if hasattr(module, "reset_running_stats") and not any(
+                map(nn.parameter.is_lazy, module.buffers())
+            ):
+                module.reset_running_stats()  # type: ignore[operator]
         raise

@@ -3,8 +3,8 @@
 #pragma once
 
 #include <cmath>
-#include <memory>
 
+#include "../simd/table.h"
 #include "activation.h"
 #include "dropout_mask.h"
 
@@ -17,28 +17,6 @@ enum Statistic { kInverseStd, kMean, kMeanRest, kVariance };
 // A variance is a mean square about a guess, less the square of the guess's error. If that square
 // is more than this many variances, too many digits have cancelled, and the sums are taken again.
 constexpr Real kMostCancellation = 2;
-
-// Rows of whole vectors on the heap, each on a cache line of its own. They start uninitialised.
-class Table : public Tile {
- public:
-  Table(Index rows, Index cols) : Tile{nullptr, round_up(cols, kLine)} {
-    memory_.reset(new Real[rows * pitch + kLine]);
-    data = memory_.get() + -reinterpret_cast<std::uintptr_t>(memory_.get()) % 64 / sizeof(Real);
-  }
-  explicit Table(const Matrix& from) : Table(from.rows, from.cols) { gather(from, *this); }
-
-  Real* operator[](Index row) const { return at(row, 0); }
-  void fill(Index row, Real value) const { std::fill_n(at(row, 0), pitch, value); }
-
-  // Copies a vector into a row, or `otherwise` if there is no vector.
-  void set(Index row, const View& vector, Index cols, Real otherwise = 0) const {
-    vector ? gather(checked(vector.matrix(), 1, cols), {at(row, 0), 0}) : fill(row, otherwise);
-  }
-
- private:
-  static constexpr Index kLine = 64 / sizeof(Real);
-  std::unique_ptr<Real[]> memory_;
-};
 
 // What a pass adds up, over all the matrices of a stack.
 enum class Sums { none, of_columns, of_rows };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "norm.h"
+#include "zero_rows.h"
 
 TORCHNN_BEGIN_KERNELS
 
@@ -140,6 +141,11 @@ struct RowNorm {
     Tensor grad_x = needs[0] ? Tensor::empty(input.dtype, input.shape, input.ndim) : Tensor();
     const Stack dx{grad_x.matrix(), 1, 0};
     const Table sums = for_each_slab(x, Sums::of_columns, [&](const Slab& slab) {
+      if (is_zero(slab.of(grad))) {
+        std::fill_n(slab.scratch[2], padded(cols), 0);
+        if (dx) scatter({slab.scratch[2], 0}, slab.of(dx));
+        return;
+      }
       const Tile values = read(slab.of(x), slab.scratch[0]);
       const Tile g = read_gradient(slab, values, grad, tail, [&](Tile from, Tile to) {
         affine(slab, statistics, parameters, from, to);

@@ -86,6 +86,7 @@ inline std::optional<Tensor> train_step(Tensor x, Tensor target, std::vector<Lay
   const Index width = output_width(layers, criterion, x, target);
   if (!width) return {};
   for (const Parameter& parameter : parameters) {
+    if (!std::get<0>(parameter) || std::get<0>(parameter).is_negated()) return {};
     if (std::get<1>(parameter) >= 0 && !Update::is_fit(parameter, groups)) return {};
   }
   const auto update_of = [&](Index i) {

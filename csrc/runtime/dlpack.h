@@ -26,6 +26,6 @@ struct ExchangeApi {  // DLPackExchangeAPI
 static_assert(offsetof(ExchangeApi, describe) == 40);
 
 constexpr std::int32_t kCpu = 1;
-constexpr std::uint8_t kInt = 0, kFloat = 2, kBfloat = 4;
+constexpr std::uint8_t kInt = 0, kFloat = 2, kBfloat = 4, kBool = 6;
 
 }  // namespace torchnn::dlpack

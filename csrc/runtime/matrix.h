@@ -8,12 +8,13 @@ namespace torchnn {
 
 using Index = std::int64_t;
 
-enum class Dtype : std::uint8_t { float32, float64, bfloat16, float16, int64, other };
+enum class Dtype : std::uint8_t { float32, float64, bfloat16, float16, int64, boolean, other };
 
-constexpr bool is_float(Dtype dtype) { return dtype != Dtype::int64 && dtype != Dtype::other; }
+constexpr bool is_float(Dtype dtype) { return dtype < Dtype::int64; }
 
 constexpr Index itemsize(Dtype dtype) {
   if (dtype == Dtype::float32) return 4;
+  if (dtype == Dtype::boolean) return 1;
   return dtype == Dtype::bfloat16 || dtype == Dtype::float16 ? 2 : 8;
 }
 

@@ -144,7 +144,7 @@ struct OptionalTensor : Tensor {
 };
 
 // A parameter, its optimizer's state, or None. These come by the dozen, and asking one whether it
-// is negated takes longer than reading it. So that is left to the caller, who may ask only once.
+// is negated takes longer than reading it. So kernels ask that only of the parameters.
 struct StateTensor : Tensor {};
 
 // A Python function that takes no arguments and returns a tensor.

@@ -60,6 +60,7 @@ Dtype dtype_of(const dlpack::Tensor& tensor) {
   if (tensor.type_code == dlpack::kFloat && tensor.bits == 64) return Dtype::float64;
   if (tensor.type_code == dlpack::kFloat && tensor.bits == 16) return Dtype::float16;
   if (tensor.type_code == dlpack::kBfloat) return Dtype::bfloat16;
+  if (tensor.type_code == dlpack::kBool) return Dtype::boolean;
   return tensor.type_code == dlpack::kInt && tensor.bits == 64 ? Dtype::int64 : Dtype::other;
 }
 

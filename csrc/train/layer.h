@@ -90,7 +90,7 @@ struct Layer {
     const auto is_vector = [&](const View& vector, Index size) {
       return !vector || (vector.dtype == x.dtype && vector.ndim == 1 && vector.shape[0] == size);
     };
-    // These two have their classes where the others have theirs only if x is a matrix.
+    // These two work on dimension 1, which is the last only in a matrix.
     if ((name == "head" || name == "row_softmax") && x.ndim != 2) return 0;
     if (kind == Kind::dense) {
       bool fits = weight.dtype == x.dtype && weight.ndim == 2 && weight.shape[1] == width;

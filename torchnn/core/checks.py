@@ -96,6 +96,11 @@ def beside(name: str, tensor: Tensor, input: Tensor) -> None:
         raise ValueError(f"{name} is on {tensor.device}, but input is on {input.device}")
 
 
+def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
+    sizes = zip(reversed(shape), reversed(to))
+    return len(shape) <= len(to) and all(size == 1 or size == full for size, full in sizes)
+
+
 def same_shape(input: Tensor, target: Tensor) -> None:
     if input.shape != target.shape:
         raise ValueError(

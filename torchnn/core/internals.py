@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import wraps
-from inspect import unwrap
 from operator import attrgetter
 from types import FrameType
 from typing import Any, TypeVar
@@ -224,8 +223,15 @@ def without_step_hooks(step: Step) -> Step:
 def has_own_step(optimizer: Optimizer) -> bool:
     """Whether `step` has been replaced, other than by a scheduler that only notes its calls."""
     step, own = type(optimizer).step, vars(optimizer).get("step")
-    if not unwrap(step).__module__.startswith(("torch.optim.", "torchnn.")):
-        return True
+    layer: object = step
+    while layer is not None:  # `wraps` copies a function's module, but not its globals
+        if (
+            not getattr(layer, "__globals__", {})
+            .get("__name__", "")
+            .startswith(("torch.optim.", "torchnn."))
+        ):
+            return True
+        layer = getattr(layer, "__wrapped__", None)
     is_scheduler = hasattr(own, "_wrapped_by_lr_sched") and own.__wrapped__ is step  # type: ignore[union-attr]
     return own is not None and not is_scheduler
 

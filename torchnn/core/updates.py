@@ -18,6 +18,9 @@ class UpdateRule(NamedTuple):
     missing_state: Callable[[Tensor, Group, State], State]
     state_names: tuple[str, str, str, str]
 
+    def options_of(self, optimizer: torch.optim.Optimizer) -> list[tuple[object, ...] | None]:
+        return [self.options(g) if g["params"] else None for g in optimizer.param_groups]
+
     def entry(self, parameter: Tensor, number: int, state: State, new_state: State) -> Entry:
         return parameter, number, bool(new_state), *map((new_state or state).get, self.state_names)
 
@@ -38,7 +41,7 @@ def _missing_sgd_state(parameter: Tensor, group: Group, state: State) -> State:
 def _adam_options(group: Group) -> tuple[object, ...] | None:
     if group["differentiable"] or group["capturable"]:
         return None
-    own = group["betas"], group["eps"], group["amsgrad"], group["decoupled_weight_decay"]
+    own = (*group["betas"],), group["eps"], group["amsgrad"], group["decoupled_weight_decay"]
     return group["lr"], group["weight_decay"], group["maximize"], None, own
 
 

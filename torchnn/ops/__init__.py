@@ -7,6 +7,7 @@ that checks a user's arguments. A Function takes its arguments as that function 
 from torchnn.core.function import Function
 from torchnn.core.options import LossOptions
 from torchnn.ops.absolute_error import AbsoluteErrorFunction
+from torchnn.ops.attention import AttentionFunction
 from torchnn.ops.batch_norm import BatchNormFunction
 from torchnn.ops.categorical_cross_entropy import CategoricalCrossEntropyFunction
 from torchnn.ops.dense import DenseFunction
@@ -30,6 +31,7 @@ from torchnn.ops.tanh import TanhFunction
 
 __all__ = [
     "AbsoluteErrorFunction",
+    "AttentionFunction",
     "BatchNormFunction",
     "CategoricalCrossEntropyFunction",
     "DenseCrossEntropyFunction",

@@ -20,6 +20,7 @@ from torchnn.core.internals import is_recording_for_export, is_watched, wanted_g
 from torchnn.core.kernel import Grads, kernel
 from torchnn.core.product import multiply
 from torchnn.core.run import run
+from torchnn.core.zero_rows import without_zero_rows
 
 # Asking autograd which gradients it will use takes as long as a product of this many multiply-adds.
 WORTH_ASKING = 1 << 22
@@ -95,8 +96,15 @@ class DenseFunction(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Grads:
         x, weight = ctx.saved_tensors
-        needs = needed_grads(ctx, 0 if weight is None else grad.numel() * weight.shape[1])
-        return tuple(dense_backward(grad, x, weight, (*needs, False)[:3]))
+        factor = x if weight is None else weight
+        one_product = 0 if factor is None else grad.numel() * factor.shape[-1]
+        needs = (*needed_grads(ctx, one_product), False)[:3]
+        work = one_product * (needs[0] + needs[1])
+        return tuple(
+            without_zero_rows(
+                lambda g, rows: dense_backward(g, rows[0], weight, needs), grad, [x], work
+            )
+        )
 
     @staticmethod
     def jvp(ctx: Any, x_dot: Tensor, weight_dot: Tensor, bias_dot: Tensor | None = None) -> Tensor:

@@ -21,6 +21,7 @@ from torchnn.core.extension import _C
 from torchnn.core.function import Function
 from torchnn.core.internals import release_saved_tensors
 from torchnn.core.kernel import Grads, kernel, when_compiling_for_cpu
+from torchnn.core.zero_rows import without_zero_rows
 from torchnn.ops.dense import (
     dense_backward,
     dense_forward,
@@ -212,18 +213,27 @@ class SequentialFunction(Function):
         )
         ctx.set_materialize_grads(False)
         ctx.activations = activations
-        ctx.multiply_adds = x.numel() * parameters[0].shape[0] if needs[1] else 0  # type: ignore[union-attr]
+        # The first layer's and the last one's: a quick estimate of what backward will cost.
+        ctx.multiply_adds = x.numel() * parameters[0].shape[0] + y.numel() * parameters[-2].shape[1]  # type: ignore[union-attr]
         return y, *intermediates
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *intermediate_grads: Tensor | None) -> Grads:
         inputs, weights, gates = _unpack(ctx)
         release_saved_tensors(ctx)
-        needs = needed_grads(ctx, ctx.multiply_adds)
-        args = inputs, weights, gates, ctx.activations, needs[1:]
+        needs = needed_grads(ctx, ctx.multiply_adds * ctx.needs_input_grad[1])
+        rest = ctx.activations, needs[1:]
         if intermediate_grads:
-            return None, *_second_backward(grad, intermediate_grads, *args)
-        return None, *sequential_backward(grad, *args)
+            return None, *_second_backward(grad, intermediate_grads, inputs, weights, gates, *rest)
+
+        def backward(grad: Tensor, rowwise: list[Tensor | None]) -> Grads:
+            inputs, gates = rowwise[: len(weights)], rowwise[len(weights) :]
+            rowwise.clear()
+            return sequential_backward(grad, inputs, weights, gates, *rest)
+
+        inputs += gates
+        del gates
+        return None, *without_zero_rows(backward, grad, inputs, ctx.multiply_adds)
 
     @staticmethod
     def jvp(ctx: Any, _: None, x_dot: Tensor, *parameter_dots: Tensor) -> tuple[Tensor, ...]:

@@ -112,8 +112,7 @@ def _checked_weight(name: str, weight: Tensor | None, input: Tensor) -> Tensor |
     if weight is None:
         return None
     checks.beside(name, weight, input)
-    sizes = zip(reversed(weight.shape), reversed(input.shape))
-    if weight.dim() > input.dim() or any(size != 1 and size != full for size, full in sizes):
+    if not checks.broadcasts(weight.shape, input.shape):
         raise ValueError(
             f"{name} must broadcast to input's shape {tuple(input.shape)}, "
             f"got {tuple(weight.shape)}"

@@ -1,0 +1,67 @@
+"""Backward leaves out the rows whose upstream gradient is zero, and gives the same."""
+
+from copy import deepcopy
+
+import pytest
+import torch
+from every_op import as_ours
+from torch import nn
+from torch.testing import assert_close
+
+from torchnn.core import zero_rows
+
+MODELS = {
+    "dense": lambda: nn.Linear(24, 19),
+    "sequential": lambda: nn.Sequential(nn.Linear(24, 30), nn.GELU(), nn.Linear(30, 19), nn.ReLU()),
+    "layer norm": lambda: nn.LayerNorm(24),
+    "rms norm": lambda: nn.RMSNorm(24),
+}
+ZEROS = {
+    "padding": lambda: torch.arange(70) >= torch.tensor([[3], [70], [41]]),
+    "scattered": lambda: torch.rand(3, 70) < 0.5,
+    "all": lambda: torch.ones(3, 70, dtype=torch.bool),
+    "none": lambda: torch.zeros(3, 70, dtype=torch.bool),
+}
+
+
+@pytest.fixture(autouse=True)
+def always_pays(monkeypatch):
+    monkeypatch.setattr(zero_rows, "COMPACTION_COST", 0)
+    monkeypatch.setattr(zero_rows, "COMPACTION_COST_PER_ELEMENT", 0)
+
+
+def gradients(model, x, upstream):
+    leaves = [t for t in (x, *model.parameters()) if t.requires_grad]
+    return torch.autograd.grad(model(x), leaves, upstream)
+
+
+@pytest.mark.parametrize("frozen", [None, "input", "weight"])
+@pytest.mark.parametrize("zeros", ZEROS)
+@pytest.mark.parametrize("name", MODELS)
+def test_gradients_are_the_twins(name, zeros, frozen, device):
+    twin = MODELS[name]().to(device, torch.float64)
+    next(twin.parameters()).requires_grad_(frozen != "weight")
+    x = torch.randn(3, 70, 24, device=device).double().requires_grad_(frozen != "input")
+    upstream = torch.randn_like(twin(x))
+    upstream[..., :-1][:, ::2] = 0  # rows that only their last element shows not to be zero
+    upstream[ZEROS[zeros]()] = 0
+    assert_close(gradients(as_ours(deepcopy(twin)), x, upstream), gradients(twin, x, upstream))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", MODELS)
+def test_such_rows_are_not_read(name, dtype, instruction_set):
+    model, x = as_ours(MODELS[name]().to(dtype)), torch.randn(128, 24, dtype=dtype)
+    upstream = torch.randn_like(model(x))
+    upstream[64:] = 0
+    expected = gradients(model, x.requires_grad_(), upstream)
+    x.data[64:] = torch.nan
+    assert_close(gradients(model, x, upstream), expected, rtol=0, atol=0)
+    assert expected[0][:64].any() and not expected[0][64:].any()
+
+
+def test_a_row_of_nan_is_not_zero():
+    upstream = torch.zeros(9, 19)
+    upstream[4, 17] = torch.nan
+    [grad, *_] = gradients(as_ours(nn.Linear(24, 19)), torch.ones(9, 24).requires_grad_(), upstream)
+    assert grad[4].isnan().all() and not grad[:4].any()
