@@ -9,9 +9,13 @@ from torch import nn
 import torchnn
 
 
-@pytest.fixture(params=["0.1.1"])
+def load(release):
+    return torch.load(ROOT / "tests" / "stored" / f"{release}.pt", weights_only=False)
+
+
+@pytest.fixture(params=["0.1.1", pytest.param("0.2.0", marks=needs_linear_loss)])
 def stored(request):
-    return torch.load(ROOT / "tests" / "stored" / f"{request.param}.pt", weights_only=False)
+    return load(request.param)
 
 
 def assert_compute_as_before(modules, stored):
@@ -23,11 +27,19 @@ def assert_compute_as_before(modules, stored):
 
 def test_pickled_modules(stored, head_route):
     modules = stored["modules"]
-    classes = {type(module) for module in modules.modules()} - {nn.ModuleDict}
+    classes = {type(each) for each in modules.modules() if "torchnn" in type(each).__module__}
     assert len(classes) == 10 and all(getattr(torchnn, c.__name__) is c for c in classes)
     assert all(kind.__name__ in repr(modules) for kind in classes)
     torch.testing.assert_close(modules.state_dict(), stored["state_dict"], rtol=0, atol=0)
     assert_compute_as_before(modules, stored)
+
+
+@needs_linear_loss
+def test_pickled_conversions_are_still_at_work(monkeypatch):
+    monkeypatch.setattr("torchnn.adopt.rules.ALWAYS_PAYS", True)
+    network = load("0.2.0")["modules"]["converted network"]
+    assert "left" not in torchnn.explain(network)
+    assert network[0](torch.ones(2)).grad_fn.name() == "DenseFunctionBackward"
 
 
 @needs_linear_loss

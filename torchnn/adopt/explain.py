@@ -5,19 +5,27 @@ from collections import Counter
 import torch
 from torch import nn
 
-from torchnn.adopt.convert import has_foreign_forward, modules_of
+from torchnn.adopt import blocks, head
+from torchnn.adopt.convert import has_foreign_forward, is_head, modules_of
 from torchnn.adopt.forward import conversion_of, kind_of
+from torchnn.adopt.layer_probe import DenseForm, NormForm
+from torchnn.adopt.mlp_probe import MLPForm
 from torchnn.adopt.rules import FEWEST, RULES
-from torchnn.core import checks, product
+from torchnn.core import checks, internals, product
 from torchnn.sequential import FUSIBLE
+
+_UNFUSABLE_HEAD = "left: a head that has an adapter, or is no Linear, computes its logits"
+_SMALL_PRODUCTS = "small products only, as PyTorch's large ones are as fast on this processor"
 
 
 def explain(model: nn.Module) -> str:
     """A table with a row for each kind of module and outcome. Plain containers have no row."""
+    modules = list(modules_of(model))
+    unfusable = [each for each in head.declared_heads(model) if not head.layers_of_head(each)]
     rows = Counter(
         (type(module).__name__, outcome)
-        for module in modules_of(model)
-        if (outcome := _outcome(module))
+        for module in modules
+        if (outcome := _UNFUSABLE_HEAD if module in unfusable else _outcome(module))
     )
     lines = [("module", "count", "outcome")]
     # What is sped up comes first.
@@ -29,17 +37,16 @@ def explain(model: nn.Module) -> str:
 
 def _outcome(module: nn.Module) -> str:
     kind = kind_of(module)
+    if is_head(module):
+        return _outcome_for_head(module)
     if kind.__module__.startswith("torchnn."):
         return "sped up: it is torchnn's own"
     if kind not in RULES:
-        if twin := next((twin for twin in RULES if isinstance(module, twin)), None):
-            return f"left: a subclass of {twin.__name__} may compute something else"
-        is_container = any(True for _ in module.children()) and not list(module.parameters(False))
-        return "" if is_container else "left: torchnn has no such layer"
+        return _outcome_for_block(module)
     if reason := _reason_to_leave(module):
         return f"left: {reason}"
-    if kind is nn.Linear and product.limits[module.weight.dtype] < product.ANY_PRODUCT:  # type: ignore[index]
-        return "sped up: small products only, as PyTorch's large ones are as fast on this processor"
+    if kind is nn.Linear and _has_small_products_only(module):
+        return f"sped up: {_SMALL_PRODUCTS}"
     if kind is nn.Sequential:
         return "sped up: fuses each run of Linear, norm, activation and dropout"
     if kind not in FEWEST:
@@ -50,7 +57,46 @@ def _outcome(module: nn.Module) -> str:
     return f"sped up: {where}from {FEWEST[kind]:,} elements"
 
 
-def _reason_to_leave(module: nn.Module) -> str:
+def _has_small_products_only(layer: nn.Module) -> bool:
+    return any(product.limits[each.dtype] < product.ANY_PRODUCT for each in layer.parameters())
+
+
+def _outcome_for_head(layer: nn.Module) -> str:
+    if reason := _reason_to_leave(layer, "cuda"):
+        return f"left: {reason}"
+    if internals.has_forward_hooks(layer):
+        return "left: a head that has a forward hook computes its logits"
+    return f"sped up: the head, fused with its cross-entropy from {head.FEWEST_LOGITS:,} logits"
+
+
+def _outcome_for_block(module: nn.Module) -> str:
+    form = blocks.form_of(module)
+    if form is None:
+        if twin := next((twin for twin in RULES if isinstance(module, twin)), None):
+            return f"left: a subclass of {twin.__name__} may compute something else"
+        if blocks.may_be_mlp(module):
+            return "left: not recognised as an MLP, so its layers run one by one"
+        is_container = any(True for _ in module.children()) and not list(module.parameters(False))
+        return "" if is_container else "left: torchnn has no such layer"
+    if reason := _reason_to_leave(module):
+        return f"left: {reason}"
+    if isinstance(form, MLPForm):
+        if blocks.has_customized_child(module, form):
+            return "left: a layer in it has a hook or a wrapped forward, so they run one by one"
+        name = (
+            f"{'a gated' if len(form.layers) == 3 else 'an'} MLP with {form.activation}, one node"
+        )
+    elif isinstance(form, DenseForm):
+        name = "Dense" + f"; {_SMALL_PRODUCTS}" * _has_small_products_only(module)
+    elif isinstance(form, NormForm):
+        name = ("RMSNorm" if form.kind == "rms" else "LayerNorm") + " by 1 + weight" * form.adds_one
+    else:
+        name = form.name
+    fewest = blocks.fewest_elements(form)
+    return f"sped up: as {name}" + f", from {fewest:,} elements" * bool(fewest)
+
+
+def _reason_to_leave(module: nn.Module, other_device: str = "") -> str:
     conversion = conversion_of(vars(module).get("forward"))
     if has_foreign_forward(module):
         return "another tool has replaced or wrapped its forward"
@@ -64,6 +110,6 @@ def _reason_to_leave(module: nn.Module) -> str:
         if not checks.is_ordinary(tensor) and not nn.parameter.is_lazy(tensor):
             is_plain = type(tensor) is nn.Parameter and tensor.layout is torch.strided
             return f"its weight is {tensor.dtype if is_plain else 'quantized, sparse or sharded'}"
-        if not tensor.is_cpu:
+        if tensor.device.type not in ("cpu", other_device):
             return f"it is on {tensor.device.type}, where PyTorch's kernels serve"
     return ""

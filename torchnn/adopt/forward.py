@@ -1,51 +1,33 @@
-"""The `forward` that `convert` sets on a module. Pickled models name this file and its class."""
+"""The `forward` that `convert` sets on a module. Pickled models name this file and its classes."""
 
 import sys
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from inspect import signature
-from operator import itemgetter
 from types import MethodType
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from torchnn.adopt.blocks import block
+from torchnn.adopt.head import OUTPUT_LAYERS, output_layer
+from torchnn.adopt.observers import is_observed
+from torchnn.adopt.probe import is_setting
 from torchnn.adopt.rules import FEWEST, RULES, is_large_enough
 from torchnn.core import internals
 
-# Some profilers and quantizers replace these functions. They must go on seeing every call.
-_FUNCTIONAL = vars(F)
-_get_functions = itemgetter(
-    *("linear", "relu", "leaky_relu", "silu", "gelu", "softmax", "dropout"),
-    *("mse_loss", "l1_loss", "huber_loss", "cross_entropy", "binary_cross_entropy_with_logits"),
-    *("layer_norm", "rms_norm", "batch_norm"),
-)
-_ORIGINAL_FUNCTIONS = _get_functions(_FUNCTIONAL), torch.sigmoid, torch.tanh
 
-
-def is_observed() -> bool:
-    """Whether a tool is at work that expects PyTorch's own operations. torch.compile is not one."""
-    if is_dynamo_compiling():
-        return torch.compiler.is_exporting()
-    return (
-        internals.is_watched()
-        or internals.has_global_hooks()
-        or internals.is_checkpointing()
-        or (internals.has_function_mode() and not internals.has_only_default_device_mode())
-        or (_get_functions(_FUNCTIONAL), torch.sigmoid, torch.tanh) != _ORIGINAL_FUNCTIONS
-    )
-
-
-def _make_forward(kind: Any, rule: Callable[..., Tensor]) -> Callable[..., Any]:
-    original, fewest = kind.forward, FEWEST.get(kind, 0)
+def _make_forward(kind: Any, rule: Callable[..., Tensor], fewest: int = 0) -> Callable[..., Any]:
+    original = kind.forward
     names = list(signature(original).parameters)[1:]
+    names = names[:1] if rule is block else names  # a block was probed without its options
 
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Tries the rule, and otherwise calls the `forward` of the module's class."""
-        if type(self) is not Conversion:  # a tool has bound this function to the module itself
+        if type(self) not in _BINDINGS:  # a tool has bound this function to the module itself
             return type(self).forward(self, *args, **kwargs)
         module: Any = None
         if not is_dynamo_compiling():
@@ -73,18 +55,20 @@ def _make_forward(kind: Any, rule: Callable[..., Tensor]) -> Callable[..., Any]:
     return forward
 
 
-_FORWARDS = {kind: _make_forward(kind, rule) for kind, rule in RULES.items()}
+_FORWARDS = {kind: _make_forward(kind, rule, FEWEST.get(kind, 0)) for kind, rule in RULES.items()}
+_HEAD_FORWARDS = {kind: _make_forward(kind, output_layer) for kind in OUTPUT_LAYERS}
+_block_forward = lru_cache(256)(_make_forward)
 
 
-class Conversion(internals.EquivalentForward):
+class Binding(ABC):
     """What a converted module's `forward` is bound to, in place of the module itself.
 
     Bound to the module, it would be lost by pickle, follow a shallow copy to the wrong module, and
     form a cycle that keeps a deleted model's weights in memory until the next garbage collection.
     """
 
-    def __init__(self, kind: type[nn.Module]) -> None:
-        self.kind = kind
+    def __init__(self, kind: type[nn.Module], *options: int) -> None:
+        self.kind, self.options = kind, options
 
     def __setstate__(self, state: tuple[nn.Module, nn.Module, list[dict[int, object]]]) -> None:
         # An old-style backward hook is attached to the last autograd node inside its module, and
@@ -96,11 +80,14 @@ class Conversion(internals.EquivalentForward):
         own, *outer = self.backward_hooks
         # The hooks of a module further out are not this one's to pickle.
         hooks = [own, *[dict.fromkeys(each) if each else each for each in outer]]
-        return Conversion, (self.kind,), (self.module(), self.spare, hooks)
+        return type(self), (self.kind, *self.options), (self.module(), self.spare, hooks)
 
     @property
     def forward(self) -> MethodType:
-        return MethodType(_FORWARDS[self.kind], self)
+        return MethodType(self.function(), self)
+
+    @abstractmethod
+    def function(self) -> Callable[..., Any]: ...
 
     def module(self) -> nn.Module:
         module = self.owner()
@@ -118,20 +105,44 @@ class Conversion(internals.EquivalentForward):
         return replica
 
 
+class Conversion(Binding, internals.EquivalentForward):
+    """For a layer of `torch.nn` that has a twin here."""
+
+    def function(self) -> Callable[..., Any]:
+        return _FORWARDS[self.kind]
+
+
+class BlockConversion(Binding, internals.EquivalentForward):
+    """For a module that a probe has recognised. Its option is the fewest elements that pay."""
+
+    def function(self) -> Callable[..., Any]:
+        return _block_forward(self.kind, block, *self.options)
+
+
+class HeadConversion(Binding):
+    """For an output layer. It is no EquivalentForward, so that a Sequential does not fuse it."""
+
+    def function(self) -> Callable[..., Any]:
+        return _HEAD_FORWARDS[self.kind]
+
+
+_BINDINGS = Conversion, BlockConversion, HeadConversion
+
+
 def _spare_for(module: nn.Module) -> nn.Module:
     """What `forward` runs on if it is kept after the module has been deleted.
 
-    A Linear or Sequential needs only its dicts of parameters and children. Any other is small, and
-    serves as its own spare.
+    A Linear or Sequential needs only its dicts of parameters and children, and a block its
+    settings too. Any other is small, and serves as its own spare.
     """
-    if not isinstance(module, (nn.Linear, nn.Sequential)):
+    is_block = kind_of(module) not in (*RULES, *OUTPUT_LAYERS)
+    if not (is_block or isinstance(module, (nn.Linear, nn.Sequential))):
         return module
     spare = object.__new__(kind_of(module))
-    vars(spare).update({name: value for name, value in vars(module).items() if name in _BASE_STATE})
+    for name, value in vars(module).items():
+        if name in internals.MODULE_STATE or (is_block and is_setting(value, module)):
+            vars(spare)[name] = value
     return spare
-
-
-_BASE_STATE = set(vars(nn.Module()))
 
 
 def kind_of(module: nn.Module) -> type[nn.Module]:
@@ -140,17 +151,16 @@ def kind_of(module: nn.Module) -> type[nn.Module]:
     return module.cls_to_become if is_lazy else type(module)  # type: ignore[return-value]
 
 
-def conversion_of(method: object) -> Conversion | None:
+def conversion_of(method: object) -> Binding | None:
     bound_to = getattr(method, "__self__", None)
-    return bound_to if type(method) is MethodType and type(bound_to) is Conversion else None
+    return bound_to if type(method) is MethodType and isinstance(bound_to, Binding) else None
 
 
 def own_forward(module: nn.Module) -> MethodType:
     return MethodType(type(module).forward, module)
 
 
-def attach(module: nn.Module, enclosing: Sequence[nn.Module]) -> None:
-    conversion = Conversion(kind_of(module))
+def attach(conversion: Binding, module: nn.Module, enclosing: Sequence[nn.Module]) -> None:
     hooks = [internals.backward_hooks(each) for each in (module, *enclosing)]
     conversion.__setstate__((module, _spare_for(module), hooks))
     vars(module).update({"forward": conversion.forward, internals.REPLICATE: conversion.replicate})

@@ -73,11 +73,11 @@ def is_large_enough(input: Tensor, fewest: int) -> bool:
     return type(input) in PLAIN_TENSORS and (ALWAYS_PAYS or _holds(input.numel() >= fewest))
 
 
-def _pays(input: Tensor) -> bool:
+def pays(input: Tensor) -> bool:
     return _is_ours(input) and (not _has_overhead() or is_large_enough(input, FEWEST_WITH_OVERHEAD))
 
 
-def _products_pay(x: Tensor, parameters: Sequence[Any]) -> bool:
+def products_pay(x: Tensor, parameters: Sequence[Any]) -> bool:
     if type(x) not in PLAIN_TENSORS or not x.is_cpu:
         return False
     dtype, fewest = x.dtype, 0
@@ -98,7 +98,7 @@ def _products_pay(x: Tensor, parameters: Sequence[Any]) -> bool:
 
 def linear(module: nn.Linear, input: Tensor) -> Tensor:
     layer = weight_and_bias(module)
-    if not _products_pay(input, layer):
+    if not products_pay(input, layer):
         return NotImplemented
     if checks.are_layers(input, *layer):
         return DenseFunction.apply_directly(foldable(input), *layer)
@@ -107,7 +107,7 @@ def linear(module: nn.Linear, input: Tensor) -> Tensor:
 
 
 def _stage_pays(x: Tensor, parameters: Sequence[Tensor | None]) -> bool:
-    return _products_pay(x, parameters) if parameters else _pays(x)
+    return products_pay(x, parameters) if parameters else pays(x)
 
 
 def sequential(module: nn.Sequential, input: Tensor) -> Tensor:
@@ -115,7 +115,7 @@ def sequential(module: nn.Sequential, input: Tensor) -> Tensor:
 
 
 def activation(ours: Any, module: nn.Module, input: Tensor) -> Tensor:
-    if not _pays(input) or getattr(module, "inplace", False):
+    if not pays(input) or getattr(module, "inplace", False):
         return NotImplemented
     has_usual_options = isinstance(ours.fuses_as, str) or ours.fuses_as(module)
     return ours.forward(module, input) if has_usual_options else NotImplemented
@@ -123,13 +123,13 @@ def activation(ours: Any, module: nn.Module, input: Tensor) -> Tensor:
 
 def dropout(module: nn.Dropout, input: Tensor) -> Tensor:
     is_usual = type(module.p) is float and 0 <= module.p <= 1 and not module.inplace
-    if not (is_usual and _pays(input) and input.is_contiguous()) or is_inside_function():
+    if not (is_usual and pays(input) and input.is_contiguous()) or is_inside_function():
         return NotImplemented
     return F.dropout(input, module.p, module.training)
 
 
 def softmax(module: nn.Softmax, input: Tensor) -> Tensor:
-    if not (_pays(input) and input.is_contiguous()):
+    if not (pays(input) and input.is_contiguous()):
         return NotImplemented
     # Across any other dimension PyTorch's kernel can be the faster.
     is_last = type(module.dim) is int and module.dim in (-1, input.dim() - 1)
@@ -137,22 +137,22 @@ def softmax(module: nn.Softmax, input: Tensor) -> Tensor:
 
 
 def norm(module: nn.LayerNorm | nn.RMSNorm | nn.BatchNorm1d, input: Tensor) -> Tensor:
-    call = describe(module, input) if _pays(input) and input.is_contiguous() else None
+    call = describe(module, input) if pays(input) and input.is_contiguous() else None
     return NotImplemented if call is None else call.apply(input)
 
 
 def batch_norm(module: nn.BatchNorm1d, input: Tensor) -> Tensor:
     # PyTorch's kernel can be the faster in half precision, and when it evaluates few positions.
-    pays = module.training or (
+    is_faster = module.training or (
         input.dim() == 2 and is_large_enough(input, FEWEST_FOR_EVALUATING_BATCH_NORM)
     )
-    return norm(module, input) if pays and input.dtype.itemsize > 2 else NotImplemented
+    return norm(module, input) if is_faster and input.dtype.itemsize > 2 else NotImplemented
 
 
 def elementwise_loss(
     ours: type[nn.Module], module: nn.Module, input: Tensor, target: Tensor
 ) -> Tensor:
-    if not (_pays(input) and _is_ours(target)):
+    if not (pays(input) and _is_ours(target)):
         return NotImplemented
     first, second = ((t.dtype, t.shape, t.stride()) for t in (input, target))
     if first != second:
@@ -174,7 +174,7 @@ def sigmoid_cross_entropy(module: nn.BCEWithLogitsLoss, input: Tensor, target: T
 
 def _twin_takes(input: Tensor, target: Tensor, weight: Tensor | None) -> bool:
     """Our losses take dtypes and shapes that PyTorch's refuse or promote."""
-    if not _pays(input) or input.dim() < 2 or type(target) not in PLAIN_TENSORS:
+    if not pays(input) or input.dim() < 2 or type(target) not in PLAIN_TENSORS:
         return False
     if weight is not None and not (_is_ours(weight) and weight.dtype is input.dtype):
         return False

@@ -242,3 +242,40 @@ def buffer(module: nn.Module, name: str) -> Tensor | None:
         return module._buffers[name]
     except (AttributeError, KeyError):
         return getattr(module, name)
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(vars(module).get("_forward_hooks", True))
+
+
+# The attributes that every module has.
+MODULE_STATE = frozenset(vars(nn.Module()))
+
+
+def members(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """The module's own parameters, buffers and children by name, with those that are None."""
+    try:
+        return module._parameters, module._buffers, module._modules
+    except AttributeError:
+        own = module.named_parameters(recurse=False), module.named_buffers(recurse=False)
+        return dict(own[0]), dict(own[1]), dict(module.named_children())
+
+
+# ---- Tensor subclasses.
+
+_make_wrapper = _find("Tensor._make_wrapper_subclass", None)
+_forbid_data_pointer = _find("_C._set_throw_on_mutable_data_ptr", None)
+without_torch_function = _find("_C.DisableTorchFunctionSubclass", None)
+without_torch_dispatch = _find("_C._DisableTorchDispatch", None)
+
+can_wrap_tensors = all(
+    [_make_wrapper, _forbid_data_pointer, without_torch_function, without_torch_dispatch]
+)
+
+
+def wrapper_like(subclass: type[Tensor], layout: Tensor, device: torch.device) -> Any:
+    """A tensor without memory that has the shape, strides and dtype of `layout`."""
+    geometry = layout.shape, layout.stride(), layout.storage_offset()
+    wrapper = _make_wrapper(subclass, *geometry, dtype=layout.dtype, device=device)
+    _forbid_data_pointer(wrapper)  # or C++ that goes around the dispatcher would read address 0
+    return wrapper

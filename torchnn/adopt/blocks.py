@@ -1,0 +1,207 @@
+"""The rule for modules from other libraries, which probes recognise by what they compute."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from torchnn.adopt import rules
+from torchnn.adopt.layer_probe import (
+    ActivationForm,
+    Call,
+    DenseForm,
+    LayerForm,
+    NormForm,
+    recognise_layer,
+)
+from torchnn.adopt.mlp_probe import DENSE, DROPOUT, IDENTITY, MLPForm, Role, recognise_mlp
+from torchnn.adopt.probe import describe, is_foreign
+from torchnn.core import checks
+from torchnn.core.activation import ACTIVATIONS
+from torchnn.core.autocast import autocast_dtype, cast
+from torchnn.core.dtypes import COMPUTE_DTYPE
+from torchnn.core.internals import is_customized, members, weight_and_bias
+from torchnn.ops.dense import DenseFunction, foldable
+from torchnn.ops.feed_forward import FeedForwardFunction
+from torchnn.ops.norm import NORMS, remembered
+from torchnn.ops.transposed_dense import TransposedDenseFunction
+from torchnn.sequential import FUSIBLE
+
+# An MLP's node saves memory more than time, so for a small input its layers are called one by one.
+FEWEST_FOR_MLP = 1 << 15
+# A probe takes leading dimensions up to this size as they are, as code may treat 1 specially.
+LARGEST_PROBED_SIZE = 2
+# Enough samples to tell the forms of GELU apart, for a module whose parameters fix no width.
+PROBED_WIDTH = 64
+
+# ---- Recognition.
+
+
+def _layer_form(
+    module: nn.Module, shape: tuple[int, ...], dtype: torch.dtype, autocast: torch.dtype | None
+) -> tuple[LayerForm, torch.dtype] | None:
+    parameters, buffers, _ = members(module)
+    specs = [(name, p if p is None else (p.shape, p.dtype)) for name, p in parameters.items()]
+    shape = *[min(size, LARGEST_PROBED_SIZE) for size in shape[:-1]], shape[-1]
+    call = Call(shape, dtype, autocast, tuple(specs), tuple(buffers))
+    return recognise_layer(describe(module), call)
+
+
+def _usual_layer_form(module: nn.Module) -> LayerForm | None:
+    """What the module computes for a batch of sequences, of whatever width it takes."""
+    parameters = [p for p in members(module)[0].values() if p is not None]
+    if len(parameters) > 2 or any(nn.parameter.is_lazy(p) or p.ndim > 2 for p in parameters):
+        return None
+    if not all(p.dtype in COMPUTE_DTYPE for p in parameters):
+        return None
+    shapes = [p.shape for p in parameters] or [getattr(module, "normalized_shape", ())]
+    sizes = [size for shape in shapes if isinstance(shape, tuple) for size in shape]
+    widths = dict.fromkeys(sizes) or [PROBED_WIDTH]
+    dtype = parameters[0].dtype if parameters else torch.float32
+    for width in widths:
+        if found := _layer_form(module, (2, 2, width), dtype, None):
+            return found[0]
+    return None
+
+
+def _role(child: Any) -> Role | None:
+    if type(child) is nn.Identity:
+        return IDENTITY
+    kind, forward, fuses_as = FUSIBLE.get(type(child), ("", None, ""))
+    if not kind:
+        form = _usual_layer_form(child) if child is not None and _is_foreign_layer(child) else None
+        if isinstance(form, ActivationForm):
+            return "activation", form.name
+        return DENSE if isinstance(form, DenseForm) else None
+    if type(child).forward is not forward:
+        return None
+    if kind == "activation" and not getattr(child, "inplace", False):
+        name = fuses_as if type(fuses_as) is str else fuses_as(child)
+        return (kind, name) if name else None
+    if kind == "dropout":
+        return DROPOUT if child.training and child.p != 0 else IDENTITY
+    return DENSE if kind == "dense" else None
+
+
+def _is_foreign_layer(module: nn.Module) -> bool:
+    return not members(module)[2] and is_foreign(module)
+
+
+def may_be_mlp(module: nn.Module) -> bool:
+    return is_foreign(module) and [*map(_role, module.children())].count(DENSE) >= 2
+
+
+def _mlp_form(module: nn.Module) -> MLPForm | None:
+    parameters, buffers, children = members(module)
+    roles = [(name, _role(child)) for name, child in children.items()]
+    return recognise_mlp(describe(module), tuple(roles), (*parameters, *buffers))
+
+
+def has_customized_child(module: nn.Module, form: MLPForm) -> bool:
+    return any(is_customized(members(module)[2][name]) for name in form.children)
+
+
+def form_of(module: nn.Module) -> LayerForm | MLPForm | None:
+    """What a foreign module computes as it is now, if we have an op for that."""
+    if _is_foreign_layer(module):
+        return _usual_layer_form(module)
+    return _mlp_form(module) if may_be_mlp(module) else None
+
+
+def fewest_elements(form: LayerForm | MLPForm) -> int:
+    """The size of input from which ours is faster. A formula in several ops always loses."""
+    if isinstance(form, ActivationForm) and form.is_one_op:
+        return rules.FEWEST[nn.SiLU if form.name == "silu" else nn.GELU]
+    if isinstance(form, NormForm) and form.is_one_op:
+        return rules.FEWEST[nn.LayerNorm]
+    return FEWEST_FOR_MLP if isinstance(form, MLPForm) else 0
+
+
+# ---- The rule.
+
+
+def block(module: nn.Module, input: Tensor) -> Tensor:
+    # A compiler cannot trace a probe, and fuses these formulas by itself.
+    if is_dynamo_compiling() or not rules.pays(input) or not (input.ndim and input.numel()):
+        return NotImplemented
+    parameters, _, children = members(module)
+    if children:
+        return _mlp(module, input)
+    if not all(p is None or (checks.is_ordinary(p) and p.is_cpu) for p in parameters.values()):
+        return NotImplemented
+    found = _layer_form(module, input.shape, input.dtype, autocast_dtype(input))
+    if found is None or not input.is_contiguous():
+        return NotImplemented
+    form, dtype = found
+    if isinstance(form, DenseForm):
+        y = _dense(module, form, input)
+    elif isinstance(form, NormForm):
+        y = _norm(parameters, form, _savable(input, form, parameters))
+    else:
+        y = ACTIVATIONS[form.name].apply_directly(_savable(input, form, parameters))  # type: ignore[union-attr]
+    return y if y is NotImplemented or y.dtype is dtype else y.to(dtype)
+
+
+def _weight_and_bias(layer: nn.Module, form: DenseForm, x: Tensor) -> tuple[Any, Any]:
+    """As a Linear would hold them."""
+    parameters = members(layer)[0]
+    weight, bias = parameters[form.weight], parameters[form.bias] if form.bias else None
+    if form.is_transposed and checks.is_ordinary(weight):
+        # Autocast keeps the cast of a parameter, but not that of a view.
+        weight = (cast(weight, dtype) if (dtype := autocast_dtype(x)) else weight).t()
+    return weight, bias
+
+
+def _dense(module: nn.Module, form: DenseForm, x: Tensor) -> Tensor:
+    layer = _weight_and_bias(module, form, x)
+    if not rules.products_pay(x, layer):
+        return NotImplemented
+    operands = (x, *layer) if checks.are_layers(x, *layer) else checks.fitting_layers(x, *layer)
+    function = TransposedDenseFunction if form.is_transposed else DenseFunction
+    return function.apply_directly(*operands) if operands else NotImplemented
+
+
+def _savable(x: Tensor, form: NormForm | ActivationForm, parameters: dict[str, Tensor]) -> Tensor:
+    """A formula in several ops may save only what it computes from x, and so let x be changed."""
+    return x.clone() if not form.is_one_op and checks.is_tracked(x, *parameters.values()) else x
+
+
+def _norm(parameters: dict[str, Tensor], form: NormForm, x: Tensor) -> Tensor:
+    vectors: list[Any] = [parameters[name] if name else None for name in (form.weight, form.bias)]
+    if form.adds_one or not checks.are_features(x, x.shape[-1:], *vectors):
+        if any(each is not None and each.itemsize > max(x.itemsize, 4) for each in vectors):
+            return NotImplemented  # float64 parameters promote the result
+        vectors = [each if each is None else each.to(COMPUTE_DTYPE[x.dtype]) for each in vectors]
+    weight, bias = vectors
+    weight = weight + 1 if form.adds_one else weight
+    norm = remembered(form.kind, form.eps)
+    return NORMS[form.kind].apply_directly(x, weight, bias, None, norm)
+
+
+def _mlp(module: nn.Module, x: Tensor) -> Tensor:
+    form, children = _mlp_form(module), members(module)[2]
+    if form is None or has_customized_child(module, form):
+        return NotImplemented
+    last, *firsts = [_layer_of(children[name], x) for name in form.layers]
+    if not all(rules.pays(weight) for weight, _ in (last, *firsts)):
+        return NotImplemented
+    parameters: list[Tensor | None] = []
+    for first in firsts:
+        if not (operands := checks.fitting_layers(x, *first, *last)):
+            return NotImplemented
+        x, last = operands[0], (operands[3], operands[4])
+        parameters += operands[1:3]
+    y = FeedForwardFunction.apply_directly(form.activation, foldable(x), *last, *parameters)
+    return children[form.dropout](y) if form.dropout else y
+
+
+def _layer_of(child: nn.Module, x: Tensor) -> tuple[Any, Any]:
+    """A Dense child's weight and bias, or None for both if it would not compute as Dense does."""
+    if type(child) in FUSIBLE:
+        return weight_and_bias(child)
+    form: Any = _usual_layer_form(child)
+    shape = *x.shape[:-1], members(child)[0][form.weight].shape[not form.is_transposed]
+    autocast = autocast_dtype(x)
+    is_same = _layer_form(child, shape, x.dtype, autocast) == (form, autocast or x.dtype)
+    return _weight_and_bias(child, form, x) if is_same else (None, None)

@@ -1,0 +1,204 @@
+"""Logits that are computed only if something other than a cross-entropy reads them.
+
+Autograd sees an ordinary tensor, and records its views, arithmetic and changes in place as usual.
+Below autograd, `__torch_dispatch__` notes what a fused loss can absorb, and gives any other
+operation the real values. Above it, `__torch_function__` catches the loss.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import enable_reentrant_dispatch
+
+from torchnn.adopt.fused_loss import fused_cross_entropy
+from torchnn.adopt.recipe import Buffer, Geometry, Product, Step
+from torchnn.core import checks, internals
+from torchnn.ops.dense import DenseFunction
+
+aten = torch.ops.aten
+
+_VIEWS = {
+    *(aten.view.default, aten._unsafe_view.default, aten.alias.default, aten.detach.default),
+    *(aten.slice.Tensor, aten.select.int, aten.expand.default),
+    *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default),
+    *(aten.t.default, aten.transpose.int, aten.permute.default),
+}
+# Methods that reach for a tensor's memory without the dispatcher, or whose result outlives the
+# step and should not keep its graph alive. They are called on the real logits.
+_NEED_VALUES = {
+    *("detach", "data", "numpy", "tolist", "__array__", "__dlpack__", "__cuda_array_interface__"),
+    *("data_ptr", "const_data_ptr", "storage", "untyped_storage", "is_shared", "share_memory_"),
+    *("__repr__", "__format__", "__reduce_ex__", "__deepcopy__", "record_stream"),
+}
+_OBSERVE_GRADIENT = {"register_hook", "retain_grad", "grad_fn", "grad", "backward"}
+
+
+class DeferredLogits(Tensor):
+    buffer: Buffer
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        name, kwargs = name_of(func), kwargs or {}
+        if not all(issubclass(cls, kind) for kind in types):
+            # Another subclass may have its own idea of this function, and knows nothing of ours.
+            args, kwargs = _map(_as_plain, (args, kwargs))
+            return func(*args, **kwargs)
+        with internals.without_torch_function():
+            if func is torch.nn.functional.cross_entropy and isinstance(args[0], cls):
+                loss = fused_cross_entropy(args[0].buffer, *args, **kwargs)
+                if loss is not NotImplemented:
+                    return loss
+            elif name == "data" and func.__name__ == "__set__":
+                raise _cannot_replace_memory("assigning to .data")
+            elif name in _NEED_VALUES:
+                args = _map(_as_plain, args)
+            elif name in _OBSERVE_GRADIENT and not _is_from_fsdp(args[-1]):
+                _map(_observe_gradient, (args, kwargs))
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        func: Any,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        first, kwargs = args[0], kwargs or {}
+        if isinstance(first, cls) and torch.Tag.inplace_view in func.tags:
+            if func.overloadpacket in (aten.set_, aten.resize_, aten.resize_as_):
+                raise _cannot_replace_memory(func.overloadpacket.__name__)
+            with internals.without_torch_dispatch():
+                return func(*args, **kwargs)
+        if isinstance(first, cls) and first.buffer.product.operands:
+            if func in _VIEWS:
+                return _wrap(first.buffer, func(_layout(first), *args[1:], **kwargs), first.device)
+            if (derived := _derive(func, *args, **kwargs)) is not None:
+                return derived
+        args, kwargs = _map(_values, (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def name_of(func: Callable[..., Any]) -> str:
+    """The name of a function that `__torch_function__` is given, or of the property behind it."""
+    name = getattr(func, "__name__", "")
+    return getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else name  # type: ignore[attr-defined]
+
+
+def _map(function: Callable[[DeferredLogits], object], value: Any) -> Any:
+    """Applies `function` to the deferred logits in nested arguments."""
+    if type(value) in (tuple, list):
+        return type(value)(_map(function, item) for item in value)
+    if type(value) is dict:
+        return {key: _map(function, item) for key, item in value.items()}
+    return function(value) if isinstance(value, DeferredLogits) else value
+
+
+def _values(logits: DeferredLogits) -> Tensor:
+    logits.buffer.product.compute()
+    return Geometry.of(logits).view(logits.buffer.values)
+
+
+def _as_plain(logits: DeferredLogits) -> Tensor:
+    """An ordinary tensor that autograd knows as a view of the logits."""
+    logits.buffer.product.compute()
+    with torch.inference_mode(False), torch.enable_grad():
+        return logits.view(logits.shape)
+
+
+def _observe_gradient(logits: DeferredLogits) -> None:
+    logits.buffer.product.is_gradient_observed = True
+
+
+def _is_from_fsdp(hook: object) -> bool:
+    """FSDP puts a hook on every output to learn that backward has begun. It reads no gradient."""
+    function = hook.func if isinstance(hook, partial) else hook
+    return str(getattr(function, "__module__", "")).startswith("torch.distributed.fsdp")
+
+
+def _cannot_replace_memory(how: str) -> RuntimeError:
+    return RuntimeError(
+        f"these logits were deferred by torchnn.convert, and {how} cannot replace their memory. "
+        "Use logits.detach(), which is an ordinary tensor, or torchnn.revert the output layer."
+    )
+
+
+def _layout(logits: Tensor) -> Tensor:
+    """A meta tensor on which PyTorch works out the strides of a view, or refuses it."""
+    shape, strides, offset = geometry = Geometry.of(logits)
+    extent = offset + 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides))
+    return geometry.view(torch.empty(extent, dtype=logits.dtype, device="meta"))
+
+
+def _wrap(buffer: Buffer, layout: Tensor, device: torch.device) -> DeferredLogits:
+    logits = internals.wrapper_like(DeferredLogits, layout, device)
+    logits.buffer = buffer
+    return logits
+
+
+def _is_bias(operand: object, logits: Tensor) -> bool:
+    return (
+        isinstance(operand, Tensor)
+        and checks.is_ordinary(operand)
+        and operand.shape[-1:] == logits.shape[-1:] == (operand.numel(),)
+        and operand.ndim <= logits.ndim
+        and operand.device == logits.device
+    )
+
+
+def _derive(func: Any, logits: DeferredLogits, *operands: Any, **options: Any) -> Tensor | None:
+    """The result of an elementwise operation, still deferred, if a fused loss can absorb it."""
+    product, source, dtype = logits.buffer.product, Geometry.of(logits), logits.dtype
+    memory_format = options.pop("memory_format", None) or torch.preserve_format
+    layout = torch.empty_like(_layout(logits), memory_format=memory_format)
+    if not (source.has_whole_rows(product.classes) and layout.is_contiguous()):
+        return None
+    if func is aten._to_copy.default and options.get("dtype") is torch.float32:
+        if options.get("device", logits.device) != logits.device:
+            return None
+        func, dtype = partial(Tensor.to, dtype=torch.float32, copy=True), torch.float32
+    elif options:
+        return None
+    elif func is aten.add.Tensor and _is_bias(operands[0], logits):
+        dtype = torch.promote_types(dtype, operands[0].dtype)
+        with enable_reentrant_dispatch():  # so that the copy passes its gradient on
+            operands = (operands[0].clone(),)
+    elif func in (aten.mul.Tensor, aten.div.Tensor):
+        if type(operands[0]) not in (int, float):
+            return None
+    elif func not in (aten.tanh.default, aten.clone.default):
+        return None
+    if dtype is not logits.dtype and torch.float64 in (dtype, logits.dtype):
+        return None  # the loss would be computed in the wrong precision
+    buffer = Buffer(product, (*logits.buffer.steps, Step(source, func, operands)))
+    return _wrap(buffer, torch.empty(layout.shape, dtype=dtype, device="meta"), logits.device)
+
+
+class DeferredDenseFunction(DenseFunction):
+    """Dense without its product. A gradient arrives only if the logits have been read."""
+
+    @staticmethod
+    def forward(  # type: ignore[override]
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x, weight)
+        layout = torch.empty(*x.shape[:-1], len(weight), dtype=x.dtype, device="meta")
+        return _wrap(Buffer(Product(x, weight, bias)), layout, x.device)
+
+
+def deferred_dense(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`x @ weight.T + bias`, for checked tensors that nobody else can change."""
+    logits = DeferredDenseFunction.apply_directly(x, weight, bias)
+    with internals.without_torch_function():
+        logits.buffer.product.node = logits.grad_fn
+    return logits

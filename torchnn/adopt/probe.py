@@ -1,0 +1,130 @@
+"""Runs a foreign module's `forward` without touching the module.
+
+A `Description` holds all that the `forward` may depend on. A probe builds a stand-in from it, so
+the probe's finding can be cached, and holds for as long as the description stays the same.
+"""
+
+import dis
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from torchnn.core import internals
+
+
+class Unrecognised(Exception):
+    """The module has done something that none of our ops does."""
+
+
+class _Opaque:
+    """Stands for an attribute that could change unnoticed, such as a list or a configuration."""
+
+    def refuse(self, *_: object) -> NoReturn:
+        raise Unrecognised
+
+    __getattr__ = __setattr__ = __bool__ = __eq__ = refuse  # type: ignore[assignment]
+
+
+class _Method(NamedTuple):
+    """An attribute that is one of the module's own methods."""
+
+    function: Callable[..., Any]
+
+
+OPAQUE = object()  # in a description, where the stand-in gets an _Opaque
+_VALUES = {type(None), bool, int, float, str, torch.dtype, torch.Size}
+_SETTINGS = _VALUES | {FunctionType, BuiltinFunctionType, partial}
+_DESCRIPTORS = {FunctionType, property, staticmethod, classmethod}
+_NOT_SETTINGS = internals.MODULE_STATE - {"training"} | {"forward", internals.REPLICATE}
+
+
+def _setting(value: Any, module: nn.Module) -> object:
+    kind = type(value)
+    if kind in _SETTINGS or (kind is tuple and all(type(item) in _VALUES for item in value)):
+        return value
+    return _Method(value.__func__) if kind is MethodType and value.__self__ is module else OPAQUE
+
+
+def is_setting(value: object, module: nn.Module) -> bool:
+    """Whether a probed `forward` may read an attribute of this value."""
+    return _setting(value, module) is not OPAQUE
+
+
+class Description(NamedTuple):
+    kind: type[nn.Module]
+    settings: tuple[tuple[str, Any], ...]
+    class_settings: tuple[tuple[str, Any], ...]
+
+
+def describe(module: nn.Module) -> Description:
+    kind, state = type(module), vars(module)
+    classes = kind.__mro__[: kind.__mro__.index(nn.Module)]
+    return Description(
+        kind,
+        tuple([(n, _setting(state[n], module)) for n in state if n not in _NOT_SETTINGS]),
+        tuple(
+            [
+                (name, value if type(value) in _DESCRIPTORS else _setting(value, module))
+                for each in classes
+                for name, value in vars(each).items()
+                if name[:2] != "__"
+            ]
+        ),
+    )
+
+
+def is_foreign(module: nn.Module) -> bool:
+    """Whether its `forward` is a Python function from neither PyTorch nor torchnn."""
+    forward = inspect.getattr_static(type(module), "forward")
+    is_function = type(forward) is FunctionType
+    return is_function and str(forward.__module__).partition(".")[0] not in ("torch", "torchnn")
+
+
+def _is_constant(value: object) -> bool:
+    """Whether a global or a closure's variable is code, rather than state or a source of chance."""
+    if isinstance(value, ModuleType):
+        return value.__name__.partition(".")[0] in ("torch", "math")
+    return isinstance(value, (type, FunctionType, BuiltinFunctionType))
+
+
+def _reads_outer_state(function: Callable[..., Any], methods: Mapping[str, object]) -> bool:
+    """Whether it, or a method that it names, prints or uses a variable from outside."""
+    function = inspect.unwrap(function)
+    loaded = {each.argval for each in dis.get_instructions(function) if "GLOBAL" in each.opname}
+    values = [function.__globals__[name] for name in loaded & function.__globals__.keys()]
+    values += [cell.cell_contents for cell in function.__closure__ or ()]
+    if "print" in loaded or not all(map(_is_constant, values)):
+        return True
+    names = function.__code__.co_names
+    others = {name: method for name, method in methods.items() if name not in names}
+    named = [methods.get(name) for name in names]
+    return any(_reads_outer_state(each, others) for each in named if type(each) is FunctionType)
+
+
+def call_stand_in(description: Description, members: Sequence[Mapping[str, Any]], x: Tensor) -> Any:
+    """`forward(x)` on a new module with these parameters, buffers and children."""
+    kind, settings, class_settings = description
+    if _reads_outer_state(kind.forward, dict(reversed(class_settings))):
+        raise Unrecognised
+
+    stand_in = object.__new__(kind)
+    nn.Module.__init__(stand_in)
+    hidden = {name: value for name, value in class_settings if value is OPAQUE}
+    stores = vars(stand_in), *internals.members(stand_in)
+    for store, entries in zip(stores, [hidden | dict(settings), *members]):
+        for name, value in entries.items():
+            if isinstance(value, _Method):
+                value = MethodType(value.function, stand_in)
+            store[name] = _Opaque() if value is OPAQUE else value
+
+    before = [dict(store) for store in stores]
+    result = kind.forward(stand_in, x)
+    for store, old in zip(stores, before):  # a forward that keeps a count or a tensor must run
+        if store.keys() != old.keys() or any(store[name] is not old[name] for name in old):
+            raise Unrecognised
+    return result

@@ -1,0 +1,29 @@
+"""Dense for a weight that is stored as (inputs, outputs), like that of GPT-2's `Conv1D`.
+
+W is the transposed view of what is stored. The maths is Dense's, but dW is computed as (xᵀ g)ᵀ.
+It then has the weight's own layout, and autograd need not copy it into that.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from torchnn.core.kernel import Grads
+from torchnn.ops.dense import DenseFunction, dense_backward, needed_grads
+
+
+def transposed_dense_backward(
+    grad: Tensor, x: Any, weight: Tensor | None, needs: Sequence[bool]
+) -> Grads:
+    grad_x, _, grad_bias = dense_backward(grad, None, weight, (needs[0], False, needs[2]))
+    stored: Any = dense_backward(x, grad, None, (False, True, False))[1] if needs[1] else None
+    return grad_x, stored.t() if needs[1] else None, grad_bias
+
+
+class TransposedDenseFunction(DenseFunction):
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Grads:
+        x, weight = ctx.saved_tensors
+        needs = needed_grads(ctx, 0 if weight is None else grad.numel() * weight.shape[1])
+        return tuple(transposed_dense_backward(grad, x, weight, needs))
