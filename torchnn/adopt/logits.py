@@ -6,11 +6,12 @@ operation the real values. Above it, `__torch_function__` catches the loss.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import enable_reentrant_dispatch
 
 from torchnn.adopt.fused_loss import fused_cross_entropy
@@ -37,7 +38,27 @@ _OBSERVE_GRADIENT = {"register_hook", "retain_grad", "grad_fn", "grad", "backwar
 
 
 class DeferredLogits(Tensor):
-    buffer: Buffer
+    buffer: Buffer = Buffer(
+        Product(None)
+    )  # for those that a compiler makes, which are never unread
+
+    @cached_property
+    def real_logits(self) -> Tensor:
+        """The values, without their history."""
+        self.buffer.product.compute()
+        return Geometry.of(self).view(self.buffer.values)
+
+    # With these two, a compiled function takes the real logits in place of deferred ones.
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["real_logits"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], *_: object) -> Tensor:
+        values = inner["real_logits"]
+        logits = internals.wrapper_like(DeferredLogits, values, values.device)
+        logits.real_logits = values
+        return logits
 
     @classmethod
     def __torch_function__(
@@ -47,6 +68,9 @@ class DeferredLogits(Tensor):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        if is_dynamo_compiling():
+            with internals.without_torch_function():
+                return func(*args, **(kwargs or {}))
         name, kwargs = name_of(func), kwargs or {}
         if not all(issubclass(cls, kind) for kind in types):
             # Another subclass may have its own idea of this function, and knows nothing of ours.
@@ -59,6 +83,10 @@ class DeferredLogits(Tensor):
                     return loss
             elif name == "data" and func.__name__ == "__set__":
                 raise _cannot_replace_memory("assigning to .data")
+            elif torch.compiler.is_compiling():
+                # The compiler is inspecting an input. It cannot trace a view of a subclass.
+                if name in internals.ANSWERS_OF_NO_VIEW:
+                    return internals.ANSWERS_OF_NO_VIEW[name]
             elif name in _NEED_VALUES:
                 args = _map(_as_plain, args)
             elif name in _OBSERVE_GRADIENT and not _is_from_fsdp(args[-1]):
@@ -78,6 +106,7 @@ class DeferredLogits(Tensor):
             if func.overloadpacket in (aten.set_, aten.resize_, aten.resize_as_):
                 raise _cannot_replace_memory(func.overloadpacket.__name__)
             with internals.without_torch_dispatch():
+                vars(first).pop("real_logits", None)
                 return func(*args, **kwargs)
         if isinstance(first, cls) and first.buffer.product.operands:
             if func in _VIEWS:
@@ -104,8 +133,7 @@ def _map(function: Callable[[DeferredLogits], object], value: Any) -> Any:
 
 
 def _values(logits: DeferredLogits) -> Tensor:
-    logits.buffer.product.compute()
-    return Geometry.of(logits).view(logits.buffer.values)
+    return aten.alias.default(logits.real_logits)
 
 
 def _as_plain(logits: DeferredLogits) -> Tensor:
@@ -193,7 +221,7 @@ class DeferredDenseFunction(DenseFunction):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, weight)
         layout = torch.empty(*x.shape[:-1], len(weight), dtype=x.dtype, device="meta")
-        return _wrap(Buffer(Product(x, weight, bias)), layout, x.device)
+        return _wrap(Buffer(Product((x, weight, bias))), layout, x.device)
 
 
 def deferred_dense(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -55,9 +55,9 @@ class Product:
     # Whether someone may look at the gradient of these logits, or of any derived from them.
     is_gradient_observed = False
 
-    def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        self.operands: tuple[Tensor, Tensor, Tensor | None] | None = x, weight, bias
-        self.classes = len(weight)
+    def __init__(self, operands: tuple[Tensor, Tensor, Tensor | None] | None) -> None:
+        self.operands = operands  # the input, weight and bias, until the product is computed
+        self.classes = len(operands[1]) if operands else 0
         self.buffers: WeakSet[Buffer] = WeakSet()
 
     def compute(self) -> None:

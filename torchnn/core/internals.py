@@ -272,6 +272,9 @@ can_wrap_tensors = all(
     [_make_wrapper, _forbid_data_pointer, without_torch_function, without_torch_dispatch]
 )
 
+# What a tensor that is no view answers when asked about that.
+ANSWERS_OF_NO_VIEW = {"_is_view": False, "_base": None}
+
 
 def wrapper_like(subclass: type[Tensor], layout: Tensor, device: torch.device) -> Any:
     """A tensor without memory that has the shape, strides and dtype of `layout`."""
