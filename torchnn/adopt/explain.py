@@ -13,13 +13,20 @@ from torchnn.adopt.mlp_probe import MLPForm
 from torchnn.adopt.rules import FEWEST, RULES
 from torchnn.core import checks, internals, product
 from torchnn.sequential import FUSIBLE
+from torchnn.train_step import TrainStep
 
 _UNFUSABLE_HEAD = "left: a head that has an adapter, or is no Linear, computes its logits"
 _SMALL_PRODUCTS = "small products only, as PyTorch's large ones are as fast on this processor"
 
 
-def explain(model: nn.Module) -> str:
-    """A table with a row for each kind of module and outcome. Plain containers have no row."""
+def explain(model: nn.Module | TrainStep) -> str:
+    """A table with a row for each kind of module and outcome. Plain containers have no row.
+
+    For a TrainStep, a line that says how it runs, and why.
+    """
+    if isinstance(model, TrainStep):
+        reason = model._reason_for_autograd()
+        return f"through autograd: {reason}" if reason else "one C++ call, without autograd"
     modules = list(modules_of(model))
     unfusable = [each for each in head.declared_heads(model) if not head.layers_of_head(each)]
     rows = Counter(
