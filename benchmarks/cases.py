@@ -9,6 +9,7 @@ from typing import Any
 import steps
 import torch
 import torch.nn.functional as T
+import transformer_steps
 from harness import Case, Step, inference_step, training_step
 from torch import Tensor, bfloat16, float16, float32, float64, nn
 
@@ -346,7 +347,8 @@ def suites(device: str) -> dict[str, list[Case]]:
     odd = [(389, 30_011), (3001, 137), (50_021, 7), (5, 19, 97, 131)]
     sizes = [(317, 317), (1024, 1024), (4096, 4096)]
     products = [(64, 128, 64), (1, 1024, 1024), (128, 784, 256), (1024, 1024, 1024)]
-    return steps.suites() | {
+    whole_steps = steps.suites() | transformer_steps.suites()
+    return whole_steps | {
         "loss": each(
             loss,
             [(shape,) for shape in LOSS_SHAPES] + [(shape, bfloat16) for shape in LOSS_SHAPES[:2]],

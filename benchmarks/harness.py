@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -90,6 +91,24 @@ def clock(step: Step, repeats: int, device: str) -> float:
     end.record()
     end.synchronize()
     return begin.elapsed_time(end) / 1e3 / repeats
+
+
+def _resident(field: str) -> int:
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def peak_memory(step: Step, device: str = "cpu") -> int:
+    """The most bytes that a step adds to the process, beyond the gradients of its leaves."""
+    gradients = sum(leaf.nbytes for leaf in step.leaves)
+    for leaf in step.leaves:
+        leaf.grad = None
+    if device == "cpu":
+        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+        before, _, after = _resident("VmRSS"), step(), _resident("VmHWM")
+    else:
+        torch.cuda.reset_peak_memory_stats()
+        before, _, after = torch.cuda.memory_allocated(), step(), torch.cuda.max_memory_allocated()
+    return max(0, after - before - gradients)
 
 
 def _sample(value: Any) -> Tensor:

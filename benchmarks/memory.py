@@ -2,14 +2,12 @@
 
 import argparse
 import os
-import re
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
-from pathlib import Path
 
 import cases
 import torch
-from harness import Case, hardware, markdown
+from harness import Case, hardware, markdown, peak_memory
 from tqdm import tqdm
 
 
@@ -26,10 +24,6 @@ def memory_cases(device: str) -> list[Case]:
     ]
 
 
-def resident(field: str) -> int:
-    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 def peak(number: int, peer: str, device: str) -> str:
     case = memory_cases(device)[number]
     build = case.peers().get(peer)
@@ -38,16 +32,7 @@ def peak(number: int, peer: str, device: str) -> str:
         return ""
     step = build()
     step()  # compiles, and loads what a first call loads
-    gradients = sum(leaf.nbytes for leaf in step.leaves)
-    for leaf in step.leaves:
-        leaf.grad = None
-    if device == "cpu":
-        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-        before, _, after = resident("VmRSS"), step(), resident("VmHWM")
-    else:
-        torch.cuda.reset_peak_memory_stats()
-        before, _, after = torch.cuda.memory_allocated(), step(), torch.cuda.max_memory_allocated()
-    return f"{max(0, after - before - gradients) / 1e6:,.1f} MB"
+    return f"{peak_memory(step, device) / 1e6:,.1f} MB"
 
 
 def main() -> None:

@@ -76,23 +76,6 @@ def network(
     return Case(name, partial(_peers, build), flops=flops, is_compared=norm is None)
 
 
-def transformer(name: str) -> Case:
-    """A pretrained model on 8 sequences of 128 tokens."""
-
-    def build() -> tuple[nn.Module, LossOf]:
-        import transformers
-
-        tokens = torch.randint(30_000, (8, 128))
-        if "bert-" in name:
-            kind, labels = transformers.AutoModelForSequenceClassification, tokens[:, 0] % 2
-        else:
-            kind, labels = transformers.AutoModelForCausalLM, tokens
-        model = kind.from_pretrained(name, dtype=torch.float32).train()
-        return model, lambda model: model(tokens, labels=labels).loss
-
-    return Case(name.partition("/")[2], partial(_peers, build), is_compared=False)
-
-
 def suites() -> dict[str, list[Case]]:
     tabular = [
         (256, (54, 256, 256, 7), nn.GELU, nn.BatchNorm1d),
@@ -102,9 +85,7 @@ def suites() -> dict[str, list[Case]]:
         (1024, (512, 512, 512, 512, 10), nn.GELU, nn.LayerNorm),
     ]
     plain = [(300, (2, 64, 3)), (256, (54, 128, 128, 7)), (128, (784, 256, 128, 10))]
-    models = "distilbert/distilbert-base-uncased", "distilbert/distilgpt2"
     return {
         "steps": [network(*spec) for spec in plain + tabular]
         + [network(*spec, one_by_one=True) for spec in tabular[:3]],
-        "steps-transformers": [transformer(name) for name in models],
     }

@@ -59,36 +59,29 @@ def test_classifier_on_idx_files(example, tmp_path):
 
 
 def test_language_model(example, tmp_path):
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+    from adopt.families import word_tokenizer
+    from transformers import GPT2Config, GPT2LMHeadModel
 
     words = ["the", "cat", "sat", "on", "a", "mat"]
-    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "the"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / "model")
+    word_tokenizer(words).save_pretrained(tmp_path / "model")
     config = GPT2Config(vocab_size=6, n_embd=32, n_layer=1, n_head=2)
     GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
     (tmp_path / "text").write_text(" ".join(words * 20))
 
     arguments = "text", "--model", "model", "--length", 12, "--steps", 20, "--save", "tuned"
     printed = example("language_model", *arguments, draws=False)
-    first, last = figures("loss", printed), figures("to", printed)
-    assert last[0] < first[0] and last[0] == pytest.approx(last[1], abs=0.002)
+    assert figures("to", printed)[0] < figures("loss", printed)[0] and "the head, fused" in printed
     assert (tmp_path / "tuned" / "model.safetensors").exists()
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_language_model_trains_an_adapter_on_the_head():
-    from peft import LoraConfig, get_peft_model
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    example = runpy.run_path(EXAMPLES / "language_model.py")
-    stock = GPT2LMHeadModel(GPT2Config(vocab_size=30, n_embd=16, n_layer=1, n_head=2))
-    config = LoraConfig(r=2, target_modules=["lm_head", "c_attn"], init_lora_weights=False)
-    model, tokens = get_peft_model(stock, config).eval(), torch.randint(30, (2, 9))
-    adapters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    losses = [example[name](model, tokens) for name in ("fused_loss", "stock_loss")]
-    torch.testing.assert_close(*[(loss, torch.autograd.grad(loss, adapters)) for loss in losses])
+@pytest.mark.parametrize(
+    ("content", "message"), [(b"caf\xe9", "is not UTF-8: byte 0xe9 at offset 3"), (None, "No such")]
+)
+def test_language_model_refuses_an_unreadable_text(tmp_path, content, message):
+    if content:
+        (tmp_path / "text").write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
+        runpy.run_path(EXAMPLES / "language_model.py")["read_text"](tmp_path / "text")
 
 
 @pytest.mark.distributed

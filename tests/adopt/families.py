@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import torch
 import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers.models.auto import modeling_auto as auto
 
 TASKS = {
@@ -105,3 +106,12 @@ def build(task, family, **options):
                     if loss.isfinite():
                         return model
     return None
+
+
+def word_tokenizer(words):
+    """Its first word stands for unknown ones, and ends and pads a text."""
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, words[0]))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token=words[0], pad_token=words[0]
+    )

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from torchnn.adopt import blocks
+from torchnn.adopt import blocks, hub_kernels
 from torchnn.adopt.forward import (
     Binding,
     BlockConversion,
@@ -81,6 +81,7 @@ def convert(model: Model, *, head: nn.Module | None = None) -> Model:
             enclosing[inner].append(outer)
     output_layers = _output_layers(model, head)
     for module, outer_modules in enclosing.items():
+        hub_kernels.guard(module)
         if has_foreign_forward(module):
             continue
         if conversion := _conversion_for(module, module in output_layers):
@@ -93,4 +94,5 @@ def revert(model: Model) -> Model:
     """Undoes `convert`, and returns `model`."""
     for module in modules_of(model):
         detach(module)
+        hub_kernels.unguard(module)
     return model

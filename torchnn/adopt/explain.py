@@ -8,6 +8,7 @@ from torch import nn
 from torchnn.adopt import blocks, head
 from torchnn.adopt.convert import has_foreign_forward, is_head, modules_of
 from torchnn.adopt.forward import conversion_of, kind_of
+from torchnn.adopt.hub_kernels import hub_layer_conversion
 from torchnn.adopt.layer_probe import DenseForm, NormForm
 from torchnn.adopt.mlp_probe import MLPForm
 from torchnn.adopt.rules import FEWEST, RULES
@@ -104,7 +105,7 @@ def _outcome_for_block(module: nn.Module) -> str:
 
 
 def _reason_to_leave(module: nn.Module, other_device: str = "") -> str:
-    conversion = conversion_of(vars(module).get("forward"))
+    conversion = conversion_of(vars(module).get("forward")) or hub_layer_conversion(module)
     if has_foreign_forward(module):
         return "another tool has replaced or wrapped its forward"
     if conversion is None:

@@ -5,6 +5,7 @@ Below autograd, `__torch_dispatch__` notes what a fused loss can absorb, and giv
 operation the real values. Above it, `__torch_function__` catches the loss.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -34,6 +35,8 @@ _NEED_VALUES = {
     *("data_ptr", "const_data_ptr", "storage", "untyped_storage", "is_shared", "share_memory_"),
     *("__repr__", "__format__", "__reduce_ex__", "__deepcopy__", "record_stream"),
 }
+# After one of these, the logits' own gradient may be looked at. DDP and FSDP use them on every
+# output, but only to learn whether and when backward reaches it.
 _OBSERVE_GRADIENT = {"register_hook", "retain_grad", "grad_fn", "grad", "backward"}
 
 
@@ -89,7 +92,9 @@ class DeferredLogits(Tensor):
                     return internals.ANSWERS_OF_NO_VIEW[name]
             elif name in _NEED_VALUES:
                 args = _map(_as_plain, args)
-            elif name in _OBSERVE_GRADIENT and not _is_from_fsdp(args[-1]):
+            elif name in _OBSERVE_GRADIENT and not internals.is_data_parallel_wrapper(
+                sys._getframe(1)
+            ):
                 _map(_observe_gradient, (args, kwargs))
             return func(*args, **kwargs)
 
@@ -145,12 +150,6 @@ def _as_plain(logits: DeferredLogits) -> Tensor:
 
 def _observe_gradient(logits: DeferredLogits) -> None:
     logits.buffer.product.is_gradient_observed = True
-
-
-def _is_from_fsdp(hook: object) -> bool:
-    """FSDP puts a hook on every output to learn that backward has begun. It reads no gradient."""
-    function = hook.func if isinstance(hook, partial) else hook
-    return str(getattr(function, "__module__", "")).startswith("torch.distributed.fsdp")
 
 
 def _cannot_replace_memory(how: str) -> RuntimeError:

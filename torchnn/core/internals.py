@@ -319,6 +319,13 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(vars(module).get("_forward_hooks", True))
 
 
+def remove_forward_pre_hook(module: nn.Module, hook: Callable[..., object]) -> None:
+    """Needs no handle, which would not follow the module through a copy."""
+    hooks = vars(module).get("_forward_pre_hooks", {})
+    for key in [key for key in hooks if hooks[key] is hook]:
+        del hooks[key]
+
+
 # The attributes that every module has.
 MODULE_STATE = frozenset(vars(nn.Module()))
 
@@ -345,6 +352,14 @@ can_wrap_tensors = all(
 
 # What a tensor that is no view answers when asked about that.
 ANSWERS_OF_NO_VIEW = {"_is_view": False, "_base": None}
+
+
+def is_data_parallel_wrapper(frame: FrameType) -> bool:
+    """Whether it is DDP or FSDP that has called the tensor method which runs in this frame."""
+    while frame.f_back and frame.f_globals.get("__name__") in ("torch.overrides", "torch._tensor"):
+        frame = frame.f_back
+    wrappers = "torch.nn.parallel.distributed", "torch.distributed.fsdp"
+    return frame.f_globals.get("__name__", "").startswith(wrappers)
 
 
 def wrapper_like(subclass: type[Tensor], layout: Tensor, device: torch.device) -> Any:
