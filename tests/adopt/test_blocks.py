@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from adoption import assert_near, is_ours, unchanged
 from families import perturbed
+from routes import limit_products
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import GPT2Config, LlamaConfig
@@ -26,6 +27,7 @@ from transformers.models.t5.modeling_t5 import T5LayerNorm
 from transformers.pytorch_utils import Conv1D
 
 import torchnn
+from torchnn.core.product import ANY_PRODUCT
 
 pytestmark = pytest.mark.usefixtures("always_pays")
 
@@ -61,6 +63,16 @@ class MLP(nn.Module):
         return self.c(self.a(x) * F.relu(self.b(x)))
 
 
+class OneLayerGate(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.both, self.last = nn.Linear(WIDTH, 40), nn.Linear(20, WIDTH)
+
+    def forward(self, x):
+        value, gate = torch.chunk(self.both(x), 2, dim=-1)
+        return F.dropout(self.last(value * F.gelu(gate, approximate="tanh")), 0.0, self.training)
+
+
 BLOCKS = {
     "Conv1D": lambda: Conv1D(5, WIDTH),
     "square Conv1D": lambda: Conv1D(WIDTH, WIDTH),
@@ -80,6 +92,7 @@ BLOCKS = {
     "LlamaMLP with biases": lambda: llama_mlp(mlp_bias=True, hidden_act="gelu_new"),
     "GPT2MLP": gpt2_mlp,
     "own MLP": MLP,
+    "one layer for both factors": OneLayerGate,
 }
 every_block = pytest.mark.parametrize("make", BLOCKS.values(), ids=BLOCKS)
 
@@ -225,6 +238,22 @@ def test_an_mlps_dropout_is_kept():
     assert_near(output, 2 * expected * (output != 0))
 
 
+def test_small_calls_run_the_modules_own_forward(monkeypatch):
+    monkeypatch.setattr("torchnn.adopt.rules.ALWAYS_PAYS", False)
+    for limit, rows, is_fused in [
+        (ANY_PRODUCT, 2730, False),
+        (ANY_PRODUCT, 2731, True),
+        (0, 2731, False),
+        (0, 30_000, True),
+    ]:
+        limit_products(limit)
+        node = torchnn.convert(llama_mlp())(sample(rows)).grad_fn
+        assert (node.name() == "FeedForwardFunctionBackward") == is_fused
+    limit_products(ANY_PRODUCT)
+    layer = torchnn.convert(Conv1D(1024, WIDTH))
+    assert is_ours(layer(sample(64))) and not is_ours(layer(sample(8)))
+
+
 # ---- What is changed after `convert`.
 
 
@@ -340,6 +369,8 @@ NEAR_MISSES = {
     "residual MLP": lambda: foreign(MLP, lambda m, x: x + m.c(hidden(m, x))),
     "scaled MLP": lambda: foreign(MLP, lambda m, x: m.c(hidden(m, x)) * 1.000001),
     "MLP by size": lambda: foreign(MLP, lambda m, x: m.c(hidden(m, x)) if len(x) < 99 else x),
+    "MLP with dropout inside": lambda: foreign(MLP, lambda m, x: m.c(F.dropout(hidden(m, x)))),
+    "MLP on half": lambda: foreign(MLP, lambda m, x: m.c(F.silu(m.a(x).chunk(2, -1)[0]))),
     "MLP that keeps": lambda: foreign(MLP, keeping),
 }
 

@@ -47,6 +47,7 @@ SAMPLE = {
     "causal/olmo": ["as LayerNorm"],
     "causal/granite": [],
     "causal/qwen3": ["as RMSNorm"],
+    "causal/phi3": ["a gated MLP with silu"],
     "causal/mixtral": [],
     "causal/falcon": ["as Dense", "an MLP with gelu"],
     "causal/gpt_neox": ["an MLP with gelu"],

@@ -394,22 +394,53 @@ def test_another_subclass_sees_ordinary_logits():
     assert_as_real(program)
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("change", ["nothing", "cap", "scale in place"])
-def test_a_compiled_loss_takes_them_without_a_graph_break(change, dynamic):
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # the compiler reads that of any input
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("change", "dynamic"), [("nothing", None), ("cap", True), ("shift", False)]
+)
+def test_a_compiled_loss_takes_them_without_a_graph_break(change, dynamic, backend):
     def loss(logits):
         changed = (FUSED | READ)[change](logits, None)
         return loss_of(changed), changed
 
     def program(call):
         torch.compiler.reset()
-        compiled = torch.compile(loss, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+        compiled = torch.compile(loss, backend=backend, fullgraph=True, dynamic=dynamic)
         results = [compiled(call.logits()[:, start:]) for start in (1, 1, 2)]
         sum(loss + changed.sin().sum() for loss, changed in results).backward()
         return results
 
     assert_as_real(program)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_compiled_loss_with_graph_breaks(backend):
+    def loss(logits):
+        logits /= 2
+        logits[..., 0] = 0
+        total = loss_of(logits.add_(1))
+        shifted = logits[:, 1:]
+        weight = abs(logits.tolist()[0][0][0]) + float(logits.detach().numpy()[1, 1, 1]) ** 2
+        return total + weight * loss_of(shifted) + loss_of(Reversal.apply(logits))
+
+    def program(call):
+        torch.compiler.reset()
+        (result := torch.compile(loss, backend=backend)(call.logits())).backward()
+        return result
+
+    assert_as_real(program)
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+def test_a_change_to_logits_that_a_compiled_function_saved_is_noticed():
+    torch.compiler.reset()
+    logits = Call(as_head).logits()
+    loss = torch.compile(lambda z: z.sin().sum(), backend="aot_eager")(logits)
+    logits[0].mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 # ---- The logits' own gradient.
@@ -513,7 +544,8 @@ def test_a_named_head_at_the_end_of_a_sequential(kind):
     expected = model(x)
     torchnn.convert(torchnn.convert(model, head=head))
     for each in model, copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
-        assert is_unread(logits := each(x))
+        logits = each(x)
+        assert is_unread(logits)
         assert_near(logits, expected)
     assert type(torchnn.revert(model)(x)) is torch.Tensor and "forward" not in vars(head)
 

@@ -1,5 +1,6 @@
 """The rule for modules from other libraries, which probes recognise by what they compute."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from torchnn.core import checks
 from torchnn.core.activation import ACTIVATIONS
 from torchnn.core.autocast import autocast_dtype, cast
 from torchnn.core.dtypes import COMPUTE_DTYPE
+from torchnn.core.extension import _C
 from torchnn.core.internals import is_customized, members, weight_and_bias
 from torchnn.ops.dense import DenseFunction, foldable
 from torchnn.ops.feed_forward import FeedForwardFunction
@@ -30,6 +32,10 @@ from torchnn.sequential import FUSIBLE
 
 # An MLP's node saves memory more than time, so for a small input its layers are called one by one.
 FEWEST_FOR_MLP = 1 << 15
+# Where PyTorch's products are as fast as ours, the node only breaks even in time, from this size.
+FEWEST_FOR_MEMORY_ALONE = 1 << 18
+# A smaller product cannot win back the time that it takes to recognise a call.
+FEWEST_MULTIPLY_ADDS = 1 << 19
 # A probe takes leading dimensions up to this size as they are, as code may treat 1 specially.
 LARGEST_PROBED_SIZE = 2
 # Enough samples to tell the forms of GELU apart, for a module whose parameters fix no width.
@@ -38,13 +44,17 @@ PROBED_WIDTH = 64
 # ---- Recognition.
 
 
+@lru_cache(1024)
+def _call(shape: tuple[int, ...], *rest: Any) -> Call:
+    return Call((*[min(size, LARGEST_PROBED_SIZE) for size in shape[:-1]], shape[-1]), *rest)
+
+
 def _layer_form(
     module: nn.Module, shape: tuple[int, ...], dtype: torch.dtype, autocast: torch.dtype | None
 ) -> tuple[LayerForm, torch.dtype] | None:
     parameters, buffers, _ = members(module)
     specs = [(name, p if p is None else (p.shape, p.dtype)) for name, p in parameters.items()]
-    shape = *[min(size, LARGEST_PROBED_SIZE) for size in shape[:-1]], shape[-1]
-    call = Call(shape, dtype, autocast, tuple(specs), tuple(buffers))
+    call = _call(shape, dtype, autocast, tuple(specs), tuple(buffers))
     return recognise_layer(describe(module), call)
 
 
@@ -123,24 +133,36 @@ def fewest_elements(form: LayerForm | MLPForm) -> int:
 
 def block(module: nn.Module, input: Tensor) -> Tensor:
     # A compiler cannot trace a probe, and fuses these formulas by itself.
-    if is_dynamo_compiling() or not rules.pays(input) or not (input.ndim and input.numel()):
+    if is_dynamo_compiling() or not (rules.pays(input) and input.ndim):
         return NotImplemented
     parameters, _, children = members(module)
+    if not _C.are_readable(input, *parameters.values()):
+        return NotImplemented
     if children:
         return _mlp(module, input)
-    if not all(p is None or (checks.is_ordinary(p) and p.is_cpu) for p in parameters.values()):
-        return NotImplemented
+    for each in parameters.values():  # asked first, as recognising the call takes longer
+        if each is not None and each.ndim == 2 and not _product_pays(input, each):
+            return NotImplemented
     found = _layer_form(module, input.shape, input.dtype, autocast_dtype(input))
     if found is None or not input.is_contiguous():
         return NotImplemented
     form, dtype = found
     if isinstance(form, DenseForm):
         y = _dense(module, form, input)
-    elif isinstance(form, NormForm):
-        y = _norm(parameters, form, _savable(input, form, parameters))
     else:
-        y = ACTIVATIONS[form.name].apply_directly(_savable(input, form, parameters))  # type: ignore[union-attr]
+        # A formula in several ops may save only what it computes from x, and so let x be changed.
+        is_tracked = checks.is_tracked(input, *parameters.values())
+        x = input.clone() if is_tracked and not form.is_one_op else input
+        if isinstance(form, NormForm):
+            y = _norm(parameters, form, x, is_tracked)
+        else:
+            y = ACTIVATIONS[form.name].apply_directly(x)  # type: ignore[union-attr]
     return y if y is NotImplemented or y.dtype is dtype else y.to(dtype)
+
+
+def _product_pays(x: Tensor, weight: Tensor) -> bool:
+    is_large = x.numel() // x.shape[-1] * weight.numel() >= FEWEST_MULTIPLY_ADDS
+    return (is_large or rules.ALWAYS_PAYS) and rules.products_pay(x, [weight])
 
 
 def _weight_and_bias(layer: nn.Module, form: DenseForm, x: Tensor) -> tuple[Any, Any]:
@@ -155,28 +177,23 @@ def _weight_and_bias(layer: nn.Module, form: DenseForm, x: Tensor) -> tuple[Any,
 
 def _dense(module: nn.Module, form: DenseForm, x: Tensor) -> Tensor:
     layer = _weight_and_bias(module, form, x)
-    if not rules.products_pay(x, layer):
-        return NotImplemented
     operands = (x, *layer) if checks.are_layers(x, *layer) else checks.fitting_layers(x, *layer)
     function = TransposedDenseFunction if form.is_transposed else DenseFunction
     return function.apply_directly(*operands) if operands else NotImplemented
 
 
-def _savable(x: Tensor, form: NormForm | ActivationForm, parameters: dict[str, Tensor]) -> Tensor:
-    """A formula in several ops may save only what it computes from x, and so let x be changed."""
-    return x.clone() if not form.is_one_op and checks.is_tracked(x, *parameters.values()) else x
-
-
-def _norm(parameters: dict[str, Tensor], form: NormForm, x: Tensor) -> Tensor:
-    vectors: list[Any] = [parameters[name] if name else None for name in (form.weight, form.bias)]
-    if form.adds_one or not checks.are_features(x, x.shape[-1:], *vectors):
-        if any(each is not None and each.itemsize > max(x.itemsize, 4) for each in vectors):
+def _norm(parameters: dict[str, Any], form: NormForm, x: Tensor, is_tracked: bool) -> Tensor:
+    weight, bias = parameters.get(form.weight), parameters.get(form.bias)  # type: ignore[arg-type]
+    if form.adds_one or not _C.are_features(x, x.shape[-1:], weight, bias):
+        wide = COMPUTE_DTYPE[x.dtype]
+        if any(each is not None and each.itemsize > wide.itemsize for each in (weight, bias)):
             return NotImplemented  # float64 parameters promote the result
-        vectors = [each if each is None else each.to(COMPUTE_DTYPE[x.dtype]) for each in vectors]
-    weight, bias = vectors
-    weight = weight + 1 if form.adds_one else weight
-    norm = remembered(form.kind, form.eps)
-    return NORMS[form.kind].apply_directly(x, weight, bias, None, norm)
+        weight, bias = (each if each is None else each.to(wide) for each in (weight, bias))
+        weight = weight + 1 if weight is not None and form.adds_one else weight
+    function = NORMS[form.kind]
+    if not is_tracked:  # for one token of `generate`, a Function takes as long as the kernel
+        return function.forward_kernel.direct(x, weight, bias, form.eps, "none")[0]
+    return function.apply_directly(x, weight, bias, None, remembered(form.kind, form.eps))
 
 
 def _mlp(module: nn.Module, x: Tensor) -> Tensor:
@@ -186,6 +203,16 @@ def _mlp(module: nn.Module, x: Tensor) -> Tensor:
     last, *firsts = [_layer_of(children[name], x) for name in form.layers]
     if not all(rules.pays(weight) for weight, _ in (last, *firsts)):
         return NotImplemented
+    if not (rules.products_pay(x, last) or rules.is_large_enough(x, FEWEST_FOR_MEMORY_ALONE)):
+        return NotImplemented
+    if form.halves:
+        # Joining the halves' gradients copies a whole weight, which few rows would not win back.
+        if not rules.is_large_enough(x, x.shape[-1] ** 2):
+            return NotImplemented
+        if not (whole := checks.fitting_layers(x, *firsts[0])) or len(whole[1]) % 2:
+            return NotImplemented
+        weights, biases = [(None, None) if each is None else each.chunk(2) for each in whole[1:]]
+        x, firsts = whole[0], [(weights[half], biases[half]) for half in form.halves]
     parameters: list[Tensor | None] = []
     for first in firsts:
         if not (operands := checks.fitting_layers(x, *first, *last)):

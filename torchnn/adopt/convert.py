@@ -81,12 +81,12 @@ def convert(model: Model, *, head: nn.Module | None = None) -> Model:
             enclosing[inner].append(outer)
     output_layers = _output_layers(model, head)
     for module, outer_modules in enclosing.items():
-        hub_kernels.guard(module)
-        if has_foreign_forward(module):
-            continue
-        if conversion := _conversion_for(module, module in output_layers):
+        conversion = _conversion_for(module, module in output_layers)
+        if conversion and not has_foreign_forward(module):
             detach(module)
             attach(conversion, module, outer_modules)
+    for module in enclosing:
+        hub_kernels.guard(module)
     return model
 
 

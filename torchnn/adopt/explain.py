@@ -91,9 +91,8 @@ def _outcome_for_block(module: nn.Module) -> str:
     if isinstance(form, MLPForm):
         if blocks.has_customized_child(module, form):
             return "left: a layer in it has a hook or a wrapped forward, so they run one by one"
-        name = (
-            f"{'a gated' if len(form.layers) == 3 else 'an'} MLP with {form.activation}, one node"
-        )
+        is_gated = len(form.layers) == 3 or form.halves
+        name = f"{'a gated' if is_gated else 'an'} MLP with {form.activation}, one node"
     elif isinstance(form, DenseForm):
         name = "Dense" + f"; {_SMALL_PRODUCTS}" * _has_small_products_only(module)
     elif isinstance(form, NormForm):

@@ -56,7 +56,9 @@ def _make_forward(kind: Any, rule: Callable[..., Tensor], fewest: int = 0) -> Ca
 
 
 _FORWARDS = {kind: _make_forward(kind, rule, FEWEST.get(kind, 0)) for kind, rule in RULES.items()}
-_HEAD_FORWARDS = {kind: _make_forward(kind, output_layer) for kind in OUTPUT_LAYERS}
+_HEAD_FORWARDS: dict[type, Callable[..., Any]] = {
+    kind: _make_forward(kind, output_layer) for kind in OUTPUT_LAYERS
+}
 _block_forward = lru_cache(256)(_make_forward)
 
 
@@ -67,7 +69,9 @@ class Binding(ABC):
     form a cycle that keeps a deleted model's weights in memory until the next garbage collection.
     """
 
-    def __init__(self, kind: type[nn.Module], *options: int) -> None:
+    owner: Callable[[], nn.Module | None]
+
+    def __init__(self, kind: type, *options: int) -> None:
         self.kind, self.options = kind, options
 
     def __setstate__(self, state: tuple[nn.Module, nn.Module, list[dict[int, object]]]) -> None:

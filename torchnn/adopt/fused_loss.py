@@ -138,11 +138,12 @@ class ForkFunction(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Grads:
-        logits, product, unfused = ctx.detour or (None, None, None)
+        detour = ctx.detour
         if not retains_graph():
             ctx.detour = None  # a loss that is kept for a log must not keep the weight's copy
-        if product is None or not product.is_gradient_observed:
+        if detour is None or not detour[1].is_gradient_observed:
             return grad, None, None, None
+        logits, product, unfused = detour
         is_differentiated = torch.is_grad_enabled()
         with torch.enable_grad(), no_autocast(grad):
             product.compute()

@@ -42,7 +42,8 @@ def layers_of_head(head: nn.Module) -> list[nn.Module]:
 def _is_worth_deferring(x: Tensor, weight: Tensor) -> bool:
     if not (checks.is_ordinary(x) and checks.is_ordinary(weight) and weight.ndim == 2):
         return False
-    if not ((x.is_cpu or x.is_cuda) and x.numel() and weight.numel()):
+    is_usual_device = x.is_cpu or (x.is_cuda and not torch.cuda.is_current_stream_capturing())
+    if not (is_usual_device and x.numel() and weight.numel()):
         return False
     classes, features = weight.shape
     rows = x.numel() // features

@@ -23,16 +23,17 @@ def restore_conversions(model: nn.Module, _: object) -> None:
         return
     for module in model.modules():
         if conversion := hub_layer_conversion(module):
-            if conversion_of(vars(module).get("forward")):
+            if "forward" in vars(module):
                 return  # they are all deleted together, so the rest are in place too
-            vars(module).setdefault("forward", conversion.forward)
+            vars(module)["forward"] = conversion.forward
 
 
 def guard(model: nn.Module) -> None:
     """Hooks the model and its backbone, which PEFT and TRL call without calling the model."""
     if hasattr(type(model), "use_kernels") and model.use_kernels:
         for module in model.modules():
-            if hasattr(type(module), "use_kernels"):
+            is_model = hasattr(type(module), "use_kernels")
+            if is_model and any(map(hub_layer_conversion, module.modules())):
                 unguard(module)
                 module.register_forward_pre_hook(restore_conversions)
 

@@ -15,10 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchnn.adopt.logits import name_of
 from torchnn.adopt.probe import OPAQUE, Description, Unrecognised, call_stand_in
 from torchnn.core.activation import ACTIVATIONS
 from torchnn.core.dtypes import COMPUTE_DTYPE
+from torchnn.core.internals import name_of
 
 Parameters = dict[str, Any]
 

@@ -33,35 +33,46 @@ _VIEWS = {
 _NEED_VALUES = {
     *("detach", "data", "numpy", "tolist", "__array__", "__dlpack__", "__cuda_array_interface__"),
     *("data_ptr", "const_data_ptr", "storage", "untyped_storage", "is_shared", "share_memory_"),
-    *("__repr__", "__format__", "__reduce_ex__", "__deepcopy__", "record_stream"),
+    *("__format__", "__reduce_ex__", "__deepcopy__", "record_stream"),
 }
+_CHANGE_IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"}
+_CHANGE_IN_PLACE |= {name for name in dir(Tensor) if name[0] != "_" == name[-1]}
+_CHANGE_IN_PLACE -= {"requires_grad_"}
 # After one of these, the logits' own gradient may be looked at. DDP and FSDP use them on every
 # output, but only to learn whether and when backward reaches it.
 _OBSERVE_GRADIENT = {"register_hook", "retain_grad", "grad_fn", "grad", "backward"}
 
 
 class DeferredLogits(Tensor):
-    buffer: Buffer = Buffer(
-        Product(None)
-    )  # for those that a compiler makes, which are never unread
+    buffer = Buffer(Product(None))  # the default, for those that a compiler makes of real logits
 
     @cached_property
     def real_logits(self) -> Tensor:
-        """The values, without their history."""
-        self.buffer.product.compute()
-        return Geometry.of(self).view(self.buffer.values)
+        """What a compiled function takes. It shares the version counter, so that autograd notices
+        a change between that function's forward and backward.
+        """
+        return _as_plain(self).detach()
 
-    # With these two, a compiled function takes the real logits in place of deferred ones.
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        return repr(self.real_logits if torch.compiler.is_compiling() else _as_plain(self))
+
+    # With these three, a compiled function takes the real logits in place of deferred ones.
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
         return ["real_logits"], None
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], *_: object) -> Tensor:
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], _: None, shape: Sequence[int], strides: Sequence[int]
+    ) -> Tensor:
         values = inner["real_logits"]
-        logits = internals.wrapper_like(DeferredLogits, values, values.device)
+        geometry = shape, strides, values.storage_offset()
+        logits = internals.make_wrapper(DeferredLogits, geometry, values.dtype, values.device)
         logits.real_logits = values
         return logits
+
+    def _stable_hash_for_caching(self) -> str:
+        return repr((Geometry.of(self), self.dtype, self.device, self.requires_grad))
 
     @classmethod
     def __torch_function__(
@@ -71,10 +82,9 @@ class DeferredLogits(Tensor):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if is_dynamo_compiling():
-            with internals.without_torch_function():
-                return func(*args, **(kwargs or {}))
-        name, kwargs = name_of(func), kwargs or {}
+        name, kwargs = internals.name_of(func), kwargs or {}
+        if torch.compiler.is_compiling():
+            return _while_compiling(func, name, args, kwargs)
         if not all(issubclass(cls, kind) for kind in types):
             # Another subclass may have its own idea of this function, and knows nothing of ours.
             args, kwargs = _map(_as_plain, (args, kwargs))
@@ -86,15 +96,9 @@ class DeferredLogits(Tensor):
                     return loss
             elif name == "data" and func.__name__ == "__set__":
                 raise _cannot_replace_memory("assigning to .data")
-            elif torch.compiler.is_compiling():
-                # The compiler is inspecting an input. It cannot trace a view of a subclass.
-                if name in internals.ANSWERS_OF_NO_VIEW:
-                    return internals.ANSWERS_OF_NO_VIEW[name]
             elif name in _NEED_VALUES:
                 args = _map(_as_plain, args)
-            elif name in _OBSERVE_GRADIENT and not internals.is_data_parallel_wrapper(
-                sys._getframe(1)
-            ):
+            elif name in _OBSERVE_GRADIENT and not internals.is_data_parallel(sys._getframe(1)):
                 _map(_observe_gradient, (args, kwargs))
             return func(*args, **kwargs)
 
@@ -110,9 +114,14 @@ class DeferredLogits(Tensor):
         if isinstance(first, cls) and torch.Tag.inplace_view in func.tags:
             if func.overloadpacket in (aten.set_, aten.resize_, aten.resize_as_):
                 raise _cannot_replace_memory(func.overloadpacket.__name__)
+            if "real_logits" in vars(first):
+                func(first.real_logits, *args[1:], **kwargs)
             with internals.without_torch_dispatch():
-                vars(first).pop("real_logits", None)
                 return func(*args, **kwargs)
+        if func is aten.detach.default and first.buffer is cls.buffer:
+            # The compiler's stand-in for an input must keep its class when it is given a history.
+            inner = {"real_logits": first.real_logits.detach()}
+            return cls.__tensor_unflatten__(inner, None, first.shape, first.stride())
         if isinstance(first, cls) and first.buffer.product.operands:
             if func in _VIEWS:
                 return _wrap(first.buffer, func(_layout(first), *args[1:], **kwargs), first.device)
@@ -122,10 +131,17 @@ class DeferredLogits(Tensor):
         return func(*args, **kwargs)
 
 
-def name_of(func: Callable[..., Any]) -> str:
-    """The name of a function that `__torch_function__` is given, or of the property behind it."""
-    name = getattr(func, "__name__", "")
-    return getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else name  # type: ignore[attr-defined]
+def _while_compiling(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: Any) -> Any:
+    """`__torch_function__` for a compiler, which is tracing it or inspecting an input."""
+    if not is_dynamo_compiling():
+        if name in internals.ANSWERS_OF_NO_VIEW:  # it cannot trace a view of a subclass
+            return internals.ANSWERS_OF_NO_VIEW[name]
+        if name in _CHANGE_IN_PLACE:
+            internals.break_graph(func)  # Inductor fails on a subclass that is changed
+    with internals.without_torch_function():
+        if name in _NEED_VALUES and is_dynamo_compiling():
+            args = args[0].view(args[0].shape), *args[1:]
+        return func(*args, **kwargs)
 
 
 def _map(function: Callable[[DeferredLogits], object], value: Any) -> Any:
@@ -138,7 +154,10 @@ def _map(function: Callable[[DeferredLogits], object], value: Any) -> Any:
 
 
 def _values(logits: DeferredLogits) -> Tensor:
-    return aten.alias.default(logits.real_logits)
+    if logits.buffer is DeferredLogits.buffer:
+        return aten.alias.default(logits.real_logits)
+    logits.buffer.product.compute()
+    return Geometry.of(logits).view(logits.buffer.values)
 
 
 def _as_plain(logits: DeferredLogits) -> Tensor:
@@ -167,7 +186,7 @@ def _layout(logits: Tensor) -> Tensor:
 
 
 def _wrap(buffer: Buffer, layout: Tensor, device: torch.device) -> DeferredLogits:
-    logits = internals.wrapper_like(DeferredLogits, layout, device)
+    logits = internals.make_wrapper(DeferredLogits, Geometry.of(layout), layout.dtype, device)
     logits.buffer = buffer
     return logits
 

@@ -12,16 +12,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchnn.adopt.logits import name_of
 from torchnn.adopt.probe import OPAQUE, Description, Unrecognised, call_stand_in
+from torchnn.core.internals import name_of
 
 # What a child does: its role, and for an activation which one.
 Role = tuple[str, str]
 DENSE, DROPOUT, IDENTITY = ("dense", ""), ("dropout", ""), ("identity", "")
+_ACTIVATIONS = F.gelu, F.silu, F.relu, torch.relu
 
 
 class MLPForm(NamedTuple):
     layers: tuple[str, ...]  # the last, the activated one, and the gate's other factor if any
+    halves: tuple[int, ...]  # if one layer gives both factors, which half of its output each is
     activation: str
     dropout: str | None  # of the output
     children: tuple[str, ...]  # all that are called
@@ -37,18 +39,19 @@ class _Symbol(Tensor):
         types: Sequence[type],
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
-    ) -> Tensor:
-        options = {name: value for name, value in (kwargs or {}).items() if value is not False}
+    ) -> Tensor | tuple[Tensor, ...]:
+        kwargs = kwargs or {}
+        if func is F.dropout and not (kwargs["training"] and kwargs["p"]):
+            return args[0]
+        if name_of(func) == "chunk" and [*args[1:], *kwargs.values()] == [2, -1]:
+            return tuple(_symbol("half", half, args[0].expression) for half in (0, 1))
+        options = {name: value for name, value in kwargs.items() if value is not False}
         operands = [operand.expression for operand in args]
         if name_of(func) == "mul" and not options:
             return _symbol("mul", *sorted(operands))
-        if func is F.gelu and options == {"approximate": "tanh"}:
-            return _symbol("activation", "gelu_tanh", *operands)
-        if func in (F.gelu, F.silu, F.relu, torch.relu) and options in (
-            {},
-            {"approximate": "none"},
-        ):
-            return _symbol("activation", name_of(func), *operands)
+        if func in _ACTIVATIONS and options.keys() <= {"approximate"}:
+            name = "gelu_tanh" if options.get("approximate") == "tanh" else name_of(func)
+            return _symbol("activation", name, *operands)
         raise Unrecognised
 
 
@@ -58,19 +61,32 @@ def _symbol(*expression: object) -> Tensor:
     return symbol
 
 
+def _factor(expression: tuple[Any, ...]) -> tuple[str, int | None]:
+    """The layer that makes this from the input, and which half of its output it is, if a half."""
+    match expression:
+        case ("dense", layer, ("x",)):
+            return layer, None
+        case ("half", half, ("dense", layer, ("x",))):
+            return layer, half
+    raise Unrecognised
+
+
 def _match(expression: tuple[Any, ...], children: tuple[str, ...]) -> MLPForm | None:
     dropout = None
     if expression[0] == "dropout":
         _, dropout, expression = expression
     match expression:
-        case ("dense", last, ("activation", f, ("dense", first, ("x",)))):
-            return MLPForm((last, first), f, dropout, children)
-        case (
-            "dense",
-            last,
-            ("mul", ("activation", f, ("dense", first, ("x",))), ("dense", other, ("x",))),
-        ):
-            return MLPForm((last, first, other), f, dropout, children)
+        case ("dense", last, ("activation", activation, activated)):
+            factors = [_factor(activated)]
+        case ("dense", last, ("mul", ("activation", activation, activated), other)):
+            factors = [_factor(activated), _factor(other)]
+        case _:
+            return None
+    layers, halves = zip(*factors)
+    if set(halves) == {None}:
+        return MLPForm((last, *layers), (), activation, dropout, children)
+    if set(halves) == {0, 1} and layers[0] == layers[1]:
+        return MLPForm((last, layers[0]), halves, activation, dropout, children)
     return None
 
 

@@ -56,7 +56,7 @@ def is_setting(value: object, module: nn.Module) -> bool:
 
 
 class Description(NamedTuple):
-    kind: type[nn.Module]
+    kind: Any  # the class
     settings: tuple[tuple[str, Any], ...]
     class_settings: tuple[tuple[str, Any], ...]
 

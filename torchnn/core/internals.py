@@ -345,6 +345,7 @@ _make_wrapper = _find("Tensor._make_wrapper_subclass", None)
 _forbid_data_pointer = _find("_C._set_throw_on_mutable_data_ptr", None)
 without_torch_function = _find("_C.DisableTorchFunctionSubclass", None)
 without_torch_dispatch = _find("_C._DisableTorchDispatch", None)
+_UntraceableError = _find("_subclasses.fake_tensor.DataDependentOutputException", RuntimeError)
 
 can_wrap_tensors = all(
     [_make_wrapper, _forbid_data_pointer, without_torch_function, without_torch_dispatch]
@@ -354,7 +355,18 @@ can_wrap_tensors = all(
 ANSWERS_OF_NO_VIEW = {"_is_view": False, "_base": None}
 
 
-def is_data_parallel_wrapper(frame: FrameType) -> bool:
+def break_graph(func: object) -> None:
+    """Called while Dynamo runs `func` on fake tensors, makes it leave that call out of its graph."""
+    raise _UntraceableError(func)
+
+
+def name_of(func: Any) -> str:
+    """The name of a function that `__torch_function__` is given, or of the property behind it."""
+    name = getattr(func, "__name__", "")
+    return getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else name
+
+
+def is_data_parallel(frame: FrameType) -> bool:
     """Whether it is DDP or FSDP that has called the tensor method which runs in this frame."""
     while frame.f_back and frame.f_globals.get("__name__") in ("torch.overrides", "torch._tensor"):
         frame = frame.f_back
@@ -362,9 +374,10 @@ def is_data_parallel_wrapper(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__", "").startswith(wrappers)
 
 
-def wrapper_like(subclass: type[Tensor], layout: Tensor, device: torch.device) -> Any:
-    """A tensor without memory that has the shape, strides and dtype of `layout`."""
-    geometry = layout.shape, layout.stride(), layout.storage_offset()
-    wrapper = _make_wrapper(subclass, *geometry, dtype=layout.dtype, device=device)
+def make_wrapper(
+    subclass: type[Tensor], geometry: tuple[object, ...], dtype: torch.dtype, device: torch.device
+) -> Any:
+    """A tensor without memory. `geometry` is its shape, strides and storage offset."""
+    wrapper = _make_wrapper(subclass, *geometry, dtype=dtype, device=device)
     _forbid_data_pointer(wrapper)  # or C++ that goes around the dispatcher would read address 0
     return wrapper
