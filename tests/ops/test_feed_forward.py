@@ -64,6 +64,13 @@ def test_first_second_and_batched_derivatives(activation, is_gated, is_transpose
     assert torch.autograd.gradgradcheck(*args, fast_mode=True)
 
 
+def test_the_example_in_the_derivation():
+    x, v, w, u = (torch.tensor([[value]], requires_grad=True) for value in (2.0, 0.5, 3.0, -1.0))
+    y = FeedForwardFunction.apply("relu", x, v, None, w, None, u, None)
+    values = y, *torch.autograd.grad(y, [x, w, u, v])
+    assert [each.item() for each in values] == [-6, -6, -2, 6, -12]
+
+
 def test_a_retained_graph_gives_the_same_twice():
     tensors = operands(True)
     y = FeedForwardFunction.apply("tanh", *tensors).sum()

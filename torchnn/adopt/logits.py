@@ -53,7 +53,7 @@ class DeferredLogits(Tensor):
         """
         return _as_plain(self).detach()
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return repr(self.real_logits if torch.compiler.is_compiling() else _as_plain(self))
 
     # With these three, a compiled function takes the real logits in place of deferred ones.

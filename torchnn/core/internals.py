@@ -356,7 +356,7 @@ ANSWERS_OF_NO_VIEW = {"_is_view": False, "_base": None}
 
 
 def break_graph(func: object) -> None:
-    """Called while Dynamo runs `func` on fake tensors, makes it leave that call out of its graph."""
+    """While Dynamo runs `func` on fake tensors, makes it leave that call out of its graph."""
     raise _UntraceableError(func)
 
 
