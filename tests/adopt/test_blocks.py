@@ -333,6 +333,10 @@ def listing_outside(self, x):
     return F.gelu(x)
 
 
+def listing_by_helper(self, x):
+    return listing_outside(self, x)
+
+
 def foreign(base, forward, **attributes):
     module = type("Foreign", (base,), {"forward": forward})()
     vars(module).update(attributes)
@@ -351,6 +355,8 @@ NEAR_MISSES = {
     "chance": lambda: foreign(nn.Module, lambda m, x: F.gelu(x) if random.random() > 1e-6 else x),
     "list": lambda: foreign(nn.Module, listing, seen=[]),
     "global list": lambda: foreign(nn.Module, listing_outside),
+    "helper's list": lambda: foreign(nn.Module, listing_by_helper),
+    "attribute's list": lambda: foreign(nn.Module, lambda m, x: m.f(m, x), f=listing_outside),
     "eps outside": lambda: foreign(
         Norm, lambda m, x: m.gain * x / (x.square().mean(-1, keepdim=True).sqrt() + 1e-6)
     ),

@@ -6,9 +6,9 @@ the probe's finding can be cached, and holds for as long as the description stay
 
 import dis
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -39,6 +39,7 @@ class _Method(NamedTuple):
 OPAQUE = object()  # in a description, where the stand-in gets an _Opaque
 _VALUES = {type(None), bool, int, float, str, torch.dtype, torch.Size}
 _SETTINGS = _VALUES | {FunctionType, BuiltinFunctionType, partial}
+_PURE_PACKAGES = "torch", "math", "inspect"  # torch's random ops are caught as they run
 _DESCRIPTORS = {FunctionType, property, staticmethod, classmethod}
 _NOT_SETTINGS = internals.MODULE_STATE - {"training"} | {"forward", internals.REPLICATE}
 
@@ -85,31 +86,43 @@ def is_foreign(module: nn.Module) -> bool:
     return is_function and str(forward.__module__).partition(".")[0] not in ("torch", "torchnn")
 
 
-def _is_constant(value: object) -> bool:
-    """Whether a global or a closure's variable is code, rather than state or a source of chance."""
-    if isinstance(value, ModuleType):
-        return value.__name__.partition(".")[0] in ("torch", "math")
-    return isinstance(value, (type, FunctionType, BuiltinFunctionType))
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
 
 
-def _reads_outer_state(function: Callable[..., Any], methods: Mapping[str, object]) -> bool:
-    """Whether it, or a method that it names, prints or uses a variable from outside."""
-    function = inspect.unwrap(function)
-    loaded = {each.argval for each in dis.get_instructions(function) if "GLOBAL" in each.opname}
-    values = [function.__globals__[name] for name in loaded & function.__globals__.keys()]
-    values += [cell.cell_contents for cell in function.__closure__ or ()]
-    if "print" in loaded or not all(map(_is_constant, values)):
+def _is_pure(value: Any, attributes: Mapping[str, object], seen: set[int]) -> bool:
+    """Whether this is code that uses no outside state or chance, and nor does any that it names.
+
+    `attributes` are the module's, among which it may name a method or a function.
+    """
+    value = value.function if isinstance(value, _Method) else value
+    value = value.func if isinstance(value, partial) else value
+    origin = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
+    is_code = isinstance(value, (ModuleType, type, FunctionType, BuiltinFunctionType))
+    if id(value) in seen or (is_code and str(origin).partition(".")[0] in _PURE_PACKAGES):
         return True
-    names = function.__code__.co_names
-    others = {name: method for name, method in methods.items() if name not in names}
-    named = [methods.get(name) for name in names]
-    return any(_reads_outer_state(each, others) for each in named if type(each) is FunctionType)
+    if type(value) is not FunctionType:
+        return isinstance(value, type) and issubclass(value, (nn.Module, torch.autograd.Function))
+    seen.add(id(value))
+    used = [cell.cell_contents for cell in value.__closure__ or ()]
+    for step in _instructions(value.__code__):
+        if step.opname in ("STORE_GLOBAL", "IMPORT_NAME") or step.argval == "print":
+            return False
+        if step.opname == "LOAD_GLOBAL" and step.argval in value.__globals__:
+            used.append(value.__globals__[step.argval])
+        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            named = attributes.get(step.argval)
+            used += [named] * isinstance(named, (FunctionType, partial, _Method))
+    return all(_is_pure(each, attributes, seen) for each in used)
 
 
 def call_stand_in(description: Description, members: Sequence[Mapping[str, Any]], x: Tensor) -> Any:
     """`forward(x)` on a new module with these parameters, buffers and children."""
     kind, settings, class_settings = description
-    if _reads_outer_state(kind.forward, dict(reversed(class_settings))):
+    if not _is_pure(kind.forward, dict([*reversed(class_settings), *settings]), set()):
         raise Unrecognised
 
     stand_in = object.__new__(kind)
