@@ -1,4 +1,4 @@
-"""Describes a model, its loss and its optimizer to csrc/ops/train_step.cpp, or says why it cannot."""
+"""Describes a model, its loss and its optimizer to csrc/ops/train_step.cpp, or says why not."""
 
 from collections.abc import Callable
 from typing import Any
@@ -31,10 +31,12 @@ _LOSSES: dict[type, str] = {
     **dict.fromkeys([modules.SigmoidCrossEntropy, nn.BCEWithLogitsLoss], "sigmoid_cross_entropy"),
 }
 # As they were at import, to notice one that has been patched since.
-_FORWARDS: dict[type, Callable[..., Any]] = {
+_FORWARDS: dict[type, object] = {
     kind: kind.forward  # type: ignore[attr-defined]
     for kind in (*_LOSSES, *FUSIBLE, nn.Identity, nn.Flatten, nn.Softmax, modules.Softmax)
 }
+
+Criterion = Callable[[Tensor, Tensor], Tensor]
 
 
 class Unfusable(Exception):
@@ -55,7 +57,7 @@ class Plan:
     Making one changes nothing.
     """
 
-    def __init__(self, model: nn.Module, criterion: nn.Module, optimizer: Optimizer) -> None:
+    def __init__(self, model: nn.Module, criterion: Criterion, optimizer: Optimizer) -> None:
         self.owners = model, criterion, optimizer
         self.layers: list[tuple[object, ...]] = []
         self.numbers: dict[Tensor, int] = {}  # of the parameters
@@ -150,9 +152,7 @@ class Plan:
         name, options, number = _LOSSES[type(criterion)], DEFAULT_OPTIONS, 0.0
         try:
             if type(criterion) is nn.CrossEntropyLoss:
-                options = loss_options(
-                    criterion.ignore_index, "sum", criterion.label_smoothing, 1, None, 0
-                )
+                options = loss_options(criterion.ignore_index, "sum", criterion.label_smoothing)
             elif name == "softmax_cross_entropy":
                 options = criterion._options()
             elif name == "huber_error":
@@ -210,7 +210,7 @@ class Plan:
     def _take_snapshot(self) -> Snapshot:
         (model, criterion, optimizer), snapshot = self.owners, Snapshot()
         snapshot.add_modules(model)
-        snapshot.add_modules(criterion)
+        snapshot.add_modules(criterion)  # type: ignore[arg-type]
         snapshot.add_object(optimizer, "step")
         snapshot.add_contents(optimizer.param_groups, *optimizer.state.values())
         snapshot.add_contents(*internals.GLOBAL_STEP_HOOKS)

@@ -39,7 +39,8 @@ class _Method(NamedTuple):
 OPAQUE = object()  # in a description, where the stand-in gets an _Opaque
 _VALUES = {type(None), bool, int, float, str, torch.dtype, torch.Size}
 _SETTINGS = _VALUES | {FunctionType, BuiltinFunctionType, partial}
-_PURE_PACKAGES = "torch", "math", "inspect"  # torch's random ops are caught as they run
+# Torch's random ops are caught as they run.
+_PURE_PACKAGES = "torch", "math", "inspect", "contextlib"
 _DESCRIPTORS = {FunctionType, property, staticmethod, classmethod}
 _NOT_SETTINGS = internals.MODULE_STATE - {"training"} | {"forward", internals.REPLICATE}
 
@@ -109,7 +110,8 @@ def _is_pure(value: Any, attributes: Mapping[str, object], seen: set[int]) -> bo
     seen.add(id(value))
     used = [cell.cell_contents for cell in value.__closure__ or ()]
     for step in _instructions(value.__code__):
-        if step.opname in ("STORE_GLOBAL", "IMPORT_NAME") or step.argval == "print":
+        imports_other = step.opname == "IMPORT_NAME" and step.argval not in _PURE_PACKAGES
+        if imports_other or step.opname == "STORE_GLOBAL" or step.argval == "print":
             return False
         if step.opname == "LOAD_GLOBAL" and step.argval in value.__globals__:
             used.append(value.__globals__[step.argval])
