@@ -114,7 +114,8 @@ def _is_pure(value: Any, attributes: Mapping[str, object], seen: set[int]) -> bo
         if imports_other or step.opname == "STORE_GLOBAL" or step.argval == "print":
             return False
         if step.opname == "LOAD_GLOBAL" and step.argval in value.__globals__:
-            used.append(value.__globals__[step.argval])
+            if not step.argval.endswith("_available"):  # which packages are installed is settled
+                used.append(value.__globals__[step.argval])
         elif step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             named = attributes.get(step.argval)
             used += [named] * isinstance(named, (FunctionType, partial, _Method))
