@@ -30,31 +30,6 @@ def loop_of(forward: Callable[[], Tensor], optimizer: torch.optim.Optimizer) -> 
     return step
 
 
-LossOf = Callable[[nn.Module], Tensor]
-
-
-def _peers(build: Callable[[], tuple[nn.Module, LossOf]]) -> dict[str, Callable[[], Step]]:
-    stock, loss_of = build()
-
-    def step_of(converts: bool, compiles: bool) -> Step:
-        model = torchnn.convert(deepcopy(stock)) if converts else deepcopy(stock)
-        # The rate is so low that every peer goes on meeting the same weights.
-        optimizer = torch.optim.AdamW(model.parameters(), 1e-7, fused=True)
-        forward = torch.compile(loss_of, dynamic=False) if compiles else loss_of
-
-        def step() -> list[Tensor]:
-            optimizer.zero_grad()
-            loss = forward(model)
-            loss.backward()
-            optimizer.step()
-            return [loss]
-
-        return step
-
-    kinds = {"module": (True, False), "eager": (False, False), "compiled": (False, True)}
-    return {name: partial(step_of, *kind) for name, kind in kinds.items()}
-
-
 class OneByOne(nn.ModuleList):
     """A network with a hand-written `forward`, which nothing can fuse."""
 
@@ -177,23 +152,6 @@ def optimizer_alone(name: str, shapes: Sequence[Sequence[int]], **options: float
     return Case(f"{name}, {sum(map(prod, shapes)):,} in {len(shapes)} tensors", lambda: peers)
 
 
-def transformer(name: str) -> Case:
-    """A pretrained model on 8 sequences of 128 tokens."""
-
-    def build() -> tuple[nn.Module, LossOf]:
-        import transformers
-
-        tokens = torch.randint(30_000, (8, 128))
-        if "bert-" in name:
-            kind, labels = transformers.AutoModelForSequenceClassification, tokens[:, 0] % 2
-        else:
-            kind, labels = transformers.AutoModelForCausalLM, tokens
-        model = kind.from_pretrained(name, dtype=torch.float32).train()
-        return model, lambda model: model(tokens, labels=labels).loss
-
-    return Case(name.partition("/")[2], partial(_peers, build), is_compared=False)
-
-
 def suites() -> dict[str, list[Case]]:
     tabular = [
         (256, (54, 256, 256, 7), nn.GELU, nn.BatchNorm1d),
@@ -214,7 +172,6 @@ def suites() -> dict[str, list[Case]]:
     small = [(64, 64), (64,), (64, 64), (64,), (10, 64), (10,)]
     large = [(50_257, 768), *[(768, 3072), (3072,), (768,)] * 26]
     optimizers = [("SGD", {"momentum": 0.9}), ("AdamW", {})]
-    models = "distilbert/distilbert-base-uncased", "distilbert/distilgpt2"
     return {
         "steps": [network(*spec) for spec in plain + tabular]
         + [network(*spec, one_by_one=True) for spec in tabular[:3]],
@@ -223,5 +180,4 @@ def suites() -> dict[str, list[Case]]:
             for shapes in (small, large)
             for name, options in optimizers
         ],
-        "steps-transformers": [transformer(name) for name in models],
     }

@@ -319,3 +319,71 @@ def buffer(module: nn.Module, name: str) -> Tensor | None:
         return module._buffers[name]
     except (AttributeError, KeyError):
         return getattr(module, name)
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(vars(module).get("_forward_hooks", True))
+
+
+def remove_forward_pre_hook(module: nn.Module, hook: Callable[..., object]) -> None:
+    """Needs no handle, which would not follow the module through a copy."""
+    hooks = vars(module).get("_forward_pre_hooks", {})
+    for key in [key for key in hooks if hooks[key] is hook]:
+        del hooks[key]
+
+
+# The attributes that every module has.
+MODULE_STATE = frozenset(vars(nn.Module()))
+
+
+def members(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """The module's own parameters, buffers and children by name, with those that are None."""
+    try:
+        return module._parameters, module._buffers, module._modules
+    except AttributeError:
+        own = module.named_parameters(recurse=False), module.named_buffers(recurse=False)
+        return dict(own[0]), dict(own[1]), dict(module.named_children())
+
+
+# ---- Tensor subclasses.
+
+_make_wrapper = _find("Tensor._make_wrapper_subclass", None)
+_forbid_data_pointer = _find("_C._set_throw_on_mutable_data_ptr", None)
+without_torch_function = _find("_C.DisableTorchFunctionSubclass", None)
+without_torch_dispatch = _find("_C._DisableTorchDispatch", None)
+_UntraceableError = _find("_subclasses.fake_tensor.DataDependentOutputException", RuntimeError)
+
+can_wrap_tensors = all(
+    [_make_wrapper, _forbid_data_pointer, without_torch_function, without_torch_dispatch]
+)
+
+# What a tensor that is no view answers when asked about that.
+ANSWERS_OF_NO_VIEW = {"_is_view": False, "_base": None}
+
+
+def break_graph(func: object) -> None:
+    """While Dynamo runs `func` on fake tensors, makes it leave that call out of its graph."""
+    raise _UntraceableError(func)
+
+
+def name_of(func: Any) -> str:
+    """The name of a function that `__torch_function__` is given, or of the property behind it."""
+    name = getattr(func, "__name__", "")
+    return getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else name
+
+
+def is_data_parallel(frame: FrameType) -> bool:
+    """Whether it is DDP or FSDP that has called the tensor method which runs in this frame."""
+    while frame.f_back and frame.f_globals.get("__name__") in ("torch.overrides", "torch._tensor"):
+        frame = frame.f_back
+    wrappers = "torch.nn.parallel.distributed", "torch.distributed.fsdp"
+    return frame.f_globals.get("__name__", "").startswith(wrappers)
+
+
+def make_wrapper(
+    subclass: type[Tensor], geometry: tuple[object, ...], dtype: torch.dtype, device: torch.device
+) -> Any:
+    """A tensor without memory. `geometry` is its shape, strides and storage offset."""
+    wrapper = _make_wrapper(subclass, *geometry, dtype=dtype, device=device)
+    _forbid_data_pointer(wrapper)  # or C++ that goes around the dispatcher would read address 0
+    return wrapper
