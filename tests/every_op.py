@@ -13,8 +13,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torchnn
 
-ATTENTION = nn.functional.scaled_dot_product_attention
-
 
 class Formula(nn.Module):
     """Stands in for a twin that PyTorch lacks."""
@@ -40,16 +38,17 @@ class HeadFormula(nn.Module):
 
 
 class Attention(nn.Module):
-    """Two heads of queries share one of keys. One query sees no key."""
+    """Two heads of queries share one of keys. Only the twin's formula has second derivatives."""
 
-    def __init__(self, function):
+    def __init__(self, is_ours):
         super().__init__()
-        self.function = function
+        self.is_ours = is_ours
 
     def forward(self, q, k, v):
-        mask = torch.ones(3, 4, dtype=torch.bool, device=q.device).tril(-1).roll(1, 1)
-        with sdpa_kernel(SDPBackend.MATH) if self.function is ATTENTION else nullcontext():
-            return self.function(q, k, v, mask, enable_gqa=True)
+        mask = torch.ones(3, 4, dtype=torch.bool, device=q.device).tril().roll(1, 1)
+        with nullcontext() if self.is_ours else sdpa_kernel(SDPBackend.MATH):
+            functions = torchnn.functional if self.is_ours else nn.functional
+            return functions.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
 
 
 def as_ours(twin):
@@ -151,8 +150,8 @@ OPS = {
         trained(nn.BatchNorm1d(5)).eval(), lambda n: [torch.randn(n, 5, 2)]
     ),
     "attention": lambda: (
-        Attention(torchnn.functional.scaled_dot_product_attention),
-        Attention(ATTENTION),
+        Attention(is_ours=True),
+        Attention(is_ours=False),
         lambda n: [torch.randn(n, 2, 3, 2), torch.randn(n, 1, 4, 2), torch.randn(n, 1, 4, 3)],
     ),
     "step": lambda: (torchnn.Step(), Formula(judge.step), rows),

@@ -9,6 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from torchnn.core import zero_rows
+from torchnn.ops.feed_forward import FeedForwardFunction
 
 MODELS = {
     "dense": lambda: nn.Linear(24, 19),
@@ -58,6 +59,22 @@ def test_such_rows_are_not_read(name, dtype, instruction_set):
     x.data[64:] = torch.nan
     assert_close(gradients(model, x, upstream), expected, rtol=0, atol=0)
     assert expected[0][:64].any() and not expected[0][64:].any()
+
+
+@pytest.mark.parametrize("gates", [0, 1])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_feed_forward_block(is_transposed, gates):
+    def weight(outputs, inputs):
+        stored = torch.randn(inputs, outputs) if is_transposed else torch.randn(outputs, inputs)
+        return (stored.t() if is_transposed else stored).double().requires_grad_()
+
+    x, last, firsts = weight(40, 6), weight(6, 9), [weight(9, 6) for _ in range(1 + gates)]
+    upstream = torch.randn(40, 6).double() * (torch.arange(40) % 3 == 0)[:, None]
+    hidden = nn.functional.silu(x @ firsts[0].t()) * (x @ firsts[-1].t()) ** gates
+    expected = torch.autograd.grad(hidden @ last.t(), [x, last, *firsts], upstream)
+    x.data[1::3] = torch.nan
+    output = FeedForwardFunction.apply("silu", x, *[t for w in (last, *firsts) for t in (w, None)])
+    assert_close(torch.autograd.grad(output, [x, last, *firsts], upstream), expected)
 
 
 def test_a_row_of_nan_is_not_zero():

@@ -54,8 +54,9 @@ class _Optimizer(torch.optim.Optimizer):
                 if not (state or _C.are_readable(parameter, grad)):
                     return False  # before any state is allocated in vain
                 if new_state := rule.missing_state(parameter, group, state):
-                    if new_states.setdefault(parameter, new_state) is not new_state:
-                        return False  # it is listed twice
+                    if parameter in new_states:  # it is listed twice
+                        return False
+                    new_states[parameter] = new_state
                 parameters.append(parameter)
                 grads.append(grad)
                 entries.append(rule.entry(parameter, number, state, new_state))

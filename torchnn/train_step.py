@@ -9,10 +9,10 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
-from torchnn.adopt.forward import is_observed
 from torchnn.core import internals
 from torchnn.core.extension import _C
 from torchnn.core.kernel import holds_values
+from torchnn.core.observers import is_observed
 from torchnn.core.options import as_number
 from torchnn.ops.dropout import draw_key
 from torchnn.train_plan import Criterion, Plan, Unfusable

@@ -581,3 +581,12 @@ def test_transformers_is_never_imported():
         print(type(logits).__name__, {"transformers", "torch._dynamo"} & set(sys.modules))
         """
     assert python(code=code).strip() == "DeferredLogits set()"
+
+
+def test_our_own_loss_fuses_too(always_pays):
+    layer, x, labels = nn.Linear(4, 9), torch.randn(6, 4), torch.randint(9, (6,))
+    expected = nn.functional.cross_entropy(layer(x), labels, label_smoothing=0.1)
+    logits = torchnn.convert(layer, head=layer)(x)
+    loss = torchnn.SoftmaxCrossEntropy(label_smoothing=0.1)(logits, labels)
+    assert is_unread(logits)
+    assert_near(*[[each, *torch.autograd.grad(each, layer.weight)] for each in (loss, expected)])

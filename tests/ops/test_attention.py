@@ -152,6 +152,7 @@ def test_dropout_has_second_derivatives():
         return attention(*tensors, dropout_p=0.4)
 
     tensors = [*operands(1, 2, 3, 4, 2), leaf(3, 4, dtype=torch.float64)]
+    tensors[3].data[1] = -math.inf  # a query that sees no key
     assert torch.autograd.gradcheck(repeatable, tensors, check_forward_ad=True)
     assert torch.autograd.gradgradcheck(repeatable, tensors)
 

@@ -5,8 +5,9 @@ from typing import TypeVar
 
 from torch import nn
 
-from torchnn.adopt import blocks, hub_kernels
+from torchnn.adopt import attention, blocks, hub_kernels
 from torchnn.adopt.forward import (
+    AttentionConversion,
     Binding,
     BlockConversion,
     Conversion,
@@ -62,6 +63,8 @@ def _conversion_for(module: nn.Module, gives_logits: bool) -> Binding | None:
         return HeadConversion(kind)
     if kind in RULES:
         return Conversion(kind)
+    if attention.may_attend(module):
+        return AttentionConversion(kind)
     form = blocks.form_of(module)
     return None if form is None else BlockConversion(kind, blocks.fewest_elements(form))
 

@@ -5,7 +5,7 @@ from collections import Counter
 import torch
 from torch import nn
 
-from torchnn.adopt import blocks, head
+from torchnn.adopt import attention, blocks, head
 from torchnn.adopt.convert import has_foreign_forward, is_head, modules_of
 from torchnn.adopt.forward import conversion_of, kind_of
 from torchnn.adopt.hub_kernels import hub_layer_conversion
@@ -49,6 +49,8 @@ def _outcome(module: nn.Module) -> str:
         return _outcome_for_head(module)
     if kind.__module__.startswith("torchnn."):
         return "sped up: it is torchnn's own"
+    if attention.may_attend(module):
+        return _outcome_for_attention(module)
     if kind not in RULES:
         return _outcome_for_block(module)
     if reason := _reason_to_leave(module):
@@ -75,6 +77,15 @@ def _outcome_for_head(layer: nn.Module) -> str:
     if internals.has_forward_hooks(layer):
         return "left: a head that has a forward hook computes its logits"
     return f"sped up: the head, fused with its cross-entropy from {head.FEWEST_LOGITS:,} logits"
+
+
+def _outcome_for_attention(module: nn.Module) -> str:
+    if reason := _reason_to_leave(module):
+        return f"left: {reason}"
+    if attention.uses_other_attention(module):
+        return 'left: its attn_implementation is not "sdpa"'
+    when = ", with need_weights=False" * (type(module) is nn.MultiheadAttention)
+    return f"sped up: its attention, for large batches or long sequences{when}"
 
 
 def _outcome_for_block(module: nn.Module) -> str:

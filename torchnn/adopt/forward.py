@@ -9,44 +9,54 @@ from inspect import signature
 from types import MethodType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from torchnn.adopt import attention
 from torchnn.adopt.blocks import block
 from torchnn.adopt.head import OUTPUT_LAYERS, output_layer
-from torchnn.adopt.observers import is_observed
 from torchnn.adopt.probe import is_setting
 from torchnn.adopt.rules import FEWEST, RULES, is_large_enough
 from torchnn.core import internals
+from torchnn.core.observers import is_observed
 
 
-def _make_forward(kind: Any, rule: Callable[..., Tensor], fewest: int = 0) -> Callable[..., Any]:
+def _make_forward(kind: Any, rule: Callable[..., object], fewest: int = 0) -> Callable[..., Any]:
     original = kind.forward
     names = list(signature(original).parameters)[1:]
     names = names[:1] if rule is block else names  # a block was probed without its options
+    takes_anything = rule in (attention.attending, attention.multihead)
 
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Tries the rule, and otherwise calls the `forward` of the module's class."""
+        """Finds the module that is being called, and runs it."""
         if type(self) not in _BINDINGS:  # a tool has bound this function to the module itself
             return type(self).forward(self, *args, **kwargs)
-        module: Any = None
-        if not is_dynamo_compiling():
-            # A shallow copy of the module shares its Conversion, but has attributes of its own.
-            module = internals.module_called_from(sys._getframe(1))
+        if is_dynamo_compiling():
+            return run(self, self.module(), args, kwargs)
+        # A shallow copy of the module shares its Conversion, but has attributes of its own.
+        module = internals.module_called_from(sys._getframe(1))
         if module is None or not self.serves(module):
             module = self.module()
-        if kwargs and set(kwargs) == set(names[len(args) :]):
+        if internals.has_function_mode() and attention.is_listening():
+            with attention.not_listening():
+                return run(self, module, args, kwargs)
+        return run(self, module, args, kwargs)
+
+    def run(
+        binding: "Binding", module: nn.Module, args: Sequence[Any], kwargs: dict[str, object]
+    ) -> object:
+        """Tries the rule, and otherwise calls the `forward` of the module's class."""
+        if kwargs and not takes_anything and set(kwargs) == set(names[len(args) :]):
             args, kwargs = (*args, *[kwargs[name] for name in names[len(args) :]]), {}
         if (
             type(module) is kind
             and kind.forward is original
-            and len(args) == len(names)
-            and not kwargs
+            and (takes_anything or (len(args) == len(names) and not kwargs))
             and (not fewest or is_large_enough(args[0], fewest))
-            and not any(self.backward_hooks)
+            and not any(binding.backward_hooks)
             and not is_observed()
         ):
-            result = rule(module, *args)
+            result = rule(module, *args, **kwargs)
             if result is not NotImplemented:
                 return result
         return type(module).forward(module, *args, **kwargs)
@@ -123,6 +133,16 @@ class BlockConversion(Binding, internals.EquivalentForward):
         return _block_forward(self.kind, block, *self.options)
 
 
+class AttentionConversion(Binding, internals.EquivalentForward):
+    """For MultiheadAttention, or a module whose `forward` may call attention."""
+
+    def function(self) -> Callable[..., Any]:
+        is_multihead = self.kind is nn.MultiheadAttention
+        return _block_forward(
+            self.kind, attention.multihead if is_multihead else attention.attending
+        )
+
+
 class HeadConversion(Binding):
     """For an output layer. It is no EquivalentForward, so that a Sequential does not fuse it."""
 
@@ -130,21 +150,21 @@ class HeadConversion(Binding):
         return _HEAD_FORWARDS[self.kind]
 
 
-_BINDINGS = Conversion, BlockConversion, HeadConversion
+_BINDINGS = Conversion, BlockConversion, AttentionConversion, HeadConversion
 
 
 def _spare_for(module: nn.Module) -> nn.Module:
     """What `forward` runs on if it is kept after the module has been deleted.
 
     A Linear or Sequential needs only its dicts of parameters and children, and a block its
-    settings too. Any other is small, and serves as its own spare.
+    settings too. Attention may need anything. Any other is small, and serves as its own spare.
     """
     is_block = kind_of(module) not in (*RULES, *OUTPUT_LAYERS)
     if not (is_block or isinstance(module, (nn.Linear, nn.Sequential))):
         return module
-    spare = object.__new__(kind_of(module))
+    spare, attends = object.__new__(kind_of(module)), attention.may_attend(module)
     for name, value in vars(module).items():
-        if name in internals.MODULE_STATE or (is_block and is_setting(value, module)):
+        if attends or name in internals.MODULE_STATE or (is_block and is_setting(value, module)):
             vars(spare)[name] = value
     return spare
 

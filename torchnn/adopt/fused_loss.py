@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from torchnn.adopt.observers import is_observed
 from torchnn.adopt.recipe import Buffer, Geometry, Product, Step
 from torchnn.core import checks
 from torchnn.core.autocast import autocast_dtype, no_autocast
@@ -18,6 +17,7 @@ from torchnn.core.dtypes import COMPUTE_DTYPE, widen
 from torchnn.core.function import Function
 from torchnn.core.internals import records_graph, retains_graph
 from torchnn.core.kernel import PLAIN_TENSORS, Grads
+from torchnn.core.observers import is_observed
 from torchnn.core.options import loss_options
 from torchnn.ops.dense_cross_entropy import checked_head
 

@@ -95,6 +95,11 @@ def has_only_default_device_mode() -> bool:
     return all(type(mode).__name__ == "DeviceContext" for mode in _function_modes())
 
 
+def top_function_mode() -> Any:
+    """The innermost `TorchFunctionMode`, or None."""
+    return (_function_modes() or [None])[-1]
+
+
 def forward_mode_enabled() -> AbstractContextManager[None]:
     """Lets an outer forward-mode transform see the operations inside a `jvp`."""
     if _set_forward_mode is None:

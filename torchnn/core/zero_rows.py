@@ -1,7 +1,7 @@
 """Leaving out of a backward pass the rows whose upstream gradient is all zero.
 
 Padding gets exact zeros, and so does all but the first token in a classifier's last layer. Such a
-row adds nothing to a parameter's gradient, and its own is zero. On padded text they are half of all.
+row adds nothing to a parameter's gradient, and its own is zero. On padded text they are many.
 """
 
 from collections.abc import Callable, Sequence

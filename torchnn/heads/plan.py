@@ -1,6 +1,6 @@
 """How a head is computed: whether in chunks, which rows, how many at a time, and how early.
 
-Every threshold of the heads stands here, with its reason.
+Every threshold that is the heads' own stands here, with its reason.
 """
 
 from math import isfinite
@@ -13,6 +13,7 @@ from torchnn.core import product
 from torchnn.core.dtypes import COMPUTE_DTYPE
 from torchnn.core.extension import _C
 from torchnn.core.internals import has_saved_tensor_hooks
+from torchnn.core.zero_rows import COMPACTION_COST, COMPACTION_COST_PER_ELEMENT
 from torchnn.heads.class_shard import ClassShard
 
 # What one chunk may take: its logits, and its rows of the input and of the input's gradient. Each
@@ -21,10 +22,6 @@ from torchnn.heads.class_shard import ClassShard
 CHUNK_BYTES = 56 << 20
 CUDA_CHUNK_BYTES = 1 << 30
 
-# Leaving out ignored rows costs a few calls, and copying the other rows in and out. These are the
-# multiply-adds that take as long: for the calls, and for each element of the input.
-COMPACTION_COST = 1 << 23
-COMPACTION_COST_PER_ELEMENT = 64
 # A small head computes up to this share of ignored rows, rather than pay for going in chunks.
 TOLERATED_IGNORED_SHARE = 1 / 8
 

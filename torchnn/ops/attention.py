@@ -12,7 +12,7 @@ reciprocal of its sum of exponentials, from which backward computes p again a ti
 """
 
 from collections.abc import Sequence
-from math import isfinite, prod, sqrt
+from math import prod
 from typing import Any
 
 import torch
@@ -23,9 +23,9 @@ from torchnn.core.autocast import autocast_dtype, cast, no_autocast
 from torchnn.core.dtypes import COMPUTE_DTYPE, computable_with, widen
 from torchnn.core.extension import _C
 from torchnn.core.function import Function
-from torchnn.core.internals import is_recording_for_export
+from torchnn.core.internals import is_recording_for_export, is_watched
 from torchnn.core.kernel import Grads, kernel
-from torchnn.core.options import as_number, check_probability
+from torchnn.core.options import LARGEST, as_number, check_probability
 from torchnn.core.run import run
 from torchnn.ops.dropout import apply_dropout, draw_key
 from torchnn.ops.softmax import subtract_max
@@ -39,7 +39,7 @@ def _for_each_head(shared: Tensor, q: Tensor) -> Tensor:
 
 def _summed_over_groups(grad: Tensor, shared: Tensor) -> Tensor:
     groups = shared.shape[1], grad.shape[1] // max(shared.shape[1], 1)
-    return grad.unflatten(1, groups).sum(2).to(shared.dtype)
+    return grad.reshape(grad.shape[0], *groups, *grad.shape[2:]).sum(2).to(shared.dtype)
 
 
 def _probabilities(
@@ -67,7 +67,7 @@ def _softmax_backward(grad: Tensor, p: Tensor) -> Tensor:
     return p * (grad - (p * grad).sum(-1, keepdim=True))
 
 
-# ---- The kernels. `mask` has four dimensions, which broadcast. `key` is dropout's, if `p` is not 0.
+# ---- The kernels. `mask` has four dimensions, which broadcast. `key` is dropout's, or None.
 
 
 def _expanded(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
@@ -238,11 +238,27 @@ def _checked_mask(mask: Tensor, query: Tensor, scores: Sequence[int]) -> Tensor:
             raise TypeError(f"attn_mask must be bool or floating point, got {mask.dtype}")
         mask = computable_with(mask, query.dtype)
     if not checks.broadcasts(mask.shape, scores):
-        raise ValueError(
-            f"attn_mask must broadcast to the scores' shape {tuple(scores)}, got {tuple(mask.shape)}"
-        )
+        raise ValueError(f"attn_mask must broadcast to {tuple(scores)}, got {tuple(mask.shape)}")
     mask = mask[(None,) * (max(4, len(scores)) - mask.dim())]
     return mask if len(scores) <= 4 else _with_heads(mask, scores[:-3], mask.shape[-3])
+
+
+def _checked_scale(scale: float) -> float:
+    if not abs(scale := as_number("scale", scale)) <= LARGEST:
+        raise ValueError(f"scale must be finite, within ±1e30, got {scale}")
+    return scale
+
+
+def _twin_has_kernel(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: float
+) -> bool:
+    """Otherwise it computes a formula, which saves neither its arguments nor its result."""
+    return (
+        not (p or checks.is_tracked(mask))
+        and all(t.dim() == 4 and t.stride(3) == 1 for t in (query, key, value))
+        and key.shape == value.shape
+        and key.shape[0] == query.shape[0]
+    )
 
 
 def scaled_dot_product_attention(
@@ -264,7 +280,9 @@ def scaled_dot_product_attention(
     """
     tensors = query, key, value, attn_mask
     is_off_cpu = isinstance(query, Tensor) and not query.is_cpu
-    if is_off_cpu or is_recording_for_export() or any(map(checks.has_own_linear, tensors)):
+    is_nested = getattr(query, "is_nested", False)
+    is_subclass = any(checks.has_own_linear(t) and not checks.is_irregular(t) for t in tensors)
+    if is_off_cpu or is_nested or is_subclass or is_recording_for_export():
         return torch.nn.functional.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
@@ -277,16 +295,21 @@ def scaled_dot_product_attention(
         attn_mask = cast(attn_mask, dtype)
     _check_operands(query, key, value)
     p = check_probability("dropout_p", dropout_p)
-    scale = 1 / sqrt(max(query.shape[-1], 1)) if scale is None else as_number("scale", scale)
-    if not isfinite(scale):
-        raise ValueError(f"scale must be finite, got {scale}")
+    scale = max(query.shape[-1], 1) ** -0.5 if scale is None else _checked_scale(scale)
 
     leading, key_heads = _leading_shapes(query, key, value, enable_gqa)
     if attn_mask is not None:
         attn_mask = _checked_mask(attn_mask, query, (*leading, query.shape[-2], key.shape[-2]))
     batch, heads = leading[:-1], leading[-1] if leading else 1
     q, k, v = map(_with_heads, (query, key, value), [batch] * 3, (heads, key_heads, key_heads))
-    out = run(
-        AttentionFunction, q, k, v, attn_mask, draw_key() if p else None, p, bool(is_causal), scale
-    )
+    # What the twin lets a caller change before backward is copied. A boolean mask it always does.
+    is_eager = not is_watched()
+    is_formula = is_eager and not _twin_has_kernel(query, key, value, attn_mask, p)
+    if is_eager and checks.is_tracked(q, k, v, attn_mask):
+        if attn_mask is not None and (is_formula or attn_mask.dtype is torch.bool):
+            attn_mask = attn_mask.clone()
+        q, k, v = (t.clone() if is_formula else t for t in (q, k, v))
+    options = draw_key() if p else None, p, bool(is_causal), scale
+    out = run(AttentionFunction, q, k, v, attn_mask, *options)
+    out = out.clone(memory_format=torch.contiguous_format) if is_formula else out
     return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])

@@ -6,7 +6,7 @@ dW = gᵀ x
 db = the sum of g's rows
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -87,6 +87,18 @@ def _save_factors(ctx: Any, x: Tensor, weight: Tensor) -> None:
     ctx.save_for_backward(x if needs[1] else None, weight if needs[0] else None)
 
 
+def backward_by(compute: Callable[..., Grads], ctx: Any, grad: Tensor) -> Grads:
+    """A Dense layer's backward pass, with `compute` for `dense_backward`."""
+    x, weight = ctx.saved_tensors
+    factor = x if weight is None else weight
+    one_product = 0 if factor is None else grad.numel() * factor.shape[-1]
+    needs = (*needed_grads(ctx, one_product), False)[:3]
+    work = one_product * (needs[0] + needs[1])
+    return tuple(
+        without_zero_rows(lambda g, rows: compute(g, *rows, weight, needs), grad, [x], work)
+    )
+
+
 class DenseFunction(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -95,16 +107,7 @@ class DenseFunction(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Grads:
-        x, weight = ctx.saved_tensors
-        factor = x if weight is None else weight
-        one_product = 0 if factor is None else grad.numel() * factor.shape[-1]
-        needs = (*needed_grads(ctx, one_product), False)[:3]
-        work = one_product * (needs[0] + needs[1])
-        return tuple(
-            without_zero_rows(
-                lambda g, rows: dense_backward(g, rows[0], weight, needs), grad, [x], work
-            )
-        )
+        return backward_by(dense_backward, ctx, grad)
 
     @staticmethod
     def jvp(ctx: Any, x_dot: Tensor, weight_dot: Tensor, bias_dot: Tensor | None = None) -> Tensor:

@@ -11,6 +11,7 @@ backward computes the other two again, which takes no matrix product.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from torchnn.core.chain import add
 from torchnn.core.function import Function
 from torchnn.core.internals import is_watched, release_saved_tensors, wanted_grads
 from torchnn.core.kernel import Grads
+from torchnn.core.zero_rows import without_zero_rows
 from torchnn.ops.dense import dense_backward, dense_forward
 from torchnn.ops.transposed_dense import transposed_dense_backward
 
@@ -62,18 +64,36 @@ class FeedForwardFunction(Function):
         count, needs = len(ctx.backwards), wanted_grads(ctx)
         x, *saved = ctx.saved_tensors
         release_saved_tensors(ctx)
-        weights, hidden = saved[:count], saved[count:]
-        grads: list[Tensor | None] = [None] * len(needs)
-        hidden_grads: Sequence[Tensor | None] = [None] * len(hidden)
-        if grad is not None:
-            wanted = needs[1] or any(needs[4:]), *needs[2:4]
-            grads[2:4], hidden_grads = _last_layer_backward(ctx, grad, weights[0], hidden, wanted)
-        for i, own in enumerate(hidden_grads, 1):
-            if (own := add(own, second_grads[i - 1] if second_grads else None)) is not None:
-                at = slice(2 * i + 2, 2 * i + 4)
-                grad_x, *grads[at] = ctx.backwards[i](own, x, weights[i], (needs[1], *needs[at]))
-                grads[1] = add(grads[1], grad_x)
-        return tuple(grads)
+        weights, rowwise = saved[:count], [x, *saved[count:]]
+        del x, saved
+        backward = partial(_backward, ctx, weights, needs, second_grads)
+        if grad is None or second_grads:
+            return None, *backward(grad, rowwise)
+        work = rowwise[1].numel() * grad.shape[-1] * count * (needs[1] + needs[2])
+        return None, *without_zero_rows(backward, grad, rowwise, work)
+
+
+def _backward(
+    ctx: Any,
+    weights: Sequence[Tensor | None],
+    needs: Sequence[bool],
+    second_grads: Sequence[Tensor | None],
+    grad: Tensor | None,
+    rowwise: Sequence[Any],
+) -> Grads:
+    """The gradients of x and the parameters. `rowwise` holds x, z and u."""
+    x, *hidden = rowwise
+    grads: list[Tensor | None] = [None] * len(needs)
+    hidden_grads: Sequence[Tensor | None] = [None] * len(hidden)
+    if grad is not None:
+        wanted = needs[1] or any(needs[4:]), *needs[2:4]
+        grads[2:4], hidden_grads = _last_layer_backward(ctx, grad, weights[0], hidden, wanted)
+    for i, own in enumerate(hidden_grads, 1):
+        if (own := add(own, second_grads[i - 1] if second_grads else None)) is not None:
+            at = slice(2 * i + 2, 2 * i + 4)
+            grad_x, *grads[at] = ctx.backwards[i](own, x, weights[i], (needs[1], *needs[at]))
+            grads[1] = add(grads[1], grad_x)
+    return grads[1:]
 
 
 def _last_layer_backward(

@@ -351,6 +351,14 @@ def softmax_cross_entropy(
     return checked_loss(input, target, weight, options)
 
 
+def _is_deferred(input: Tensor, target: Tensor) -> bool:
+    """Whether these are labels, and logits from `convert` that PyTorch's function would fuse."""
+    if type(input).__name__ != "DeferredLogits" or input.dim() < 2:
+        return False
+    shape = input.shape[:1] + input.shape[2:]
+    return type(target) is Tensor and target.dtype is torch.int64 and target.shape == shape
+
+
 def checked_loss(
     input: Tensor, target: Tensor, weight: Tensor | None, options: LossOptions
 ) -> Tensor:
@@ -359,6 +367,11 @@ def checked_loss(
         loss = SoftmaxCrossEntropyFunction.apply_directly(input, target, None, options)
         return loss if input.itemsize > 2 else targets.rounded(loss, input)
     checks.floating("input", input)
+    if _is_deferred(input, target) and weight is None and options.has_no_extras():
+        index, reduction, smoothing = options[:3]
+        return torch.nn.functional.cross_entropy(
+            input, target, ignore_index=index, reduction=reduction, label_smoothing=smoothing
+        )
     if checks.is_distributed(input, target, weight):
         from torchnn.heads import sharding
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from torchnn.core.kernel import Grads
-from torchnn.ops.dense import DenseFunction, dense_backward, needed_grads
+from torchnn.ops.dense import DenseFunction, backward_by, dense_backward
 
 
 def transposed_dense_backward(
@@ -24,6 +24,4 @@ def transposed_dense_backward(
 class TransposedDenseFunction(DenseFunction):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Grads:
-        x, weight = ctx.saved_tensors
-        needs = needed_grads(ctx, 0 if weight is None else grad.numel() * weight.shape[1])
-        return tuple(transposed_dense_backward(grad, x, weight, needs))
+        return backward_by(transposed_dense_backward, ctx, grad)
