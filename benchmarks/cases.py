@@ -332,6 +332,23 @@ NETWORKS = [
 HEADS = [(2048, 768, 50_257), (512, 896, 151_936), (8192, 256, 8000)]
 
 
+def attention(
+    shape: Sequence[int], kind: str = "", dtype: torch.dtype = float32, *, device: str = "cpu"
+) -> Case:
+    """Batch, heads, length and head size. `kind` may name "causal" and "dropout"."""
+    options = {"is_causal": "causal" in kind, "dropout_p": 0.1 * ("dropout" in kind)}
+
+    def peers() -> Peers:
+        # As a projection gives them, with positions before heads in memory.
+        stored = shape[0], shape[2], shape[1], shape[3]
+        args = [_random(stored, dtype, device).transpose(1, 2) for _ in range(3)]
+        ours, twin = (partial(each.scaled_dot_product_attention, **options) for each in (F, T))
+        return _peers(ours, None, twin, args, args)
+
+    flops = 6 * 2 * prod(shape) * shape[2] / (2 if options["is_causal"] else 1)
+    return Case(_name(shape, dtype, kind), peers, dtype, flops, is_compared="dropout" not in kind)
+
+
 def suites(device: str) -> dict[str, list[Case]]:
     def each(
         kind: Callable[..., Case], specs: Sequence[tuple[Any, ...]], **more: Any
@@ -372,6 +389,20 @@ def suites(device: str) -> dict[str, list[Case]]:
                 for spec in [((800, 128),), ((256, 512),), ((1024, 512),), ((1024, 768), bfloat16)]
             ]
             + [("BatchNorm1d", (32, 64, 256))],
+        ),
+        "attention": each(
+            attention,
+            [
+                ((16, 12, 64, 64),),
+                ((8, 12, 128, 64), "causal"),
+                ((8, 12, 128, 64), "causal, dropout"),
+                ((3, 5, 333, 40),),
+                ((1, 12, 1024, 64),),
+                ((1, 12, 1024, 64), "causal"),
+                ((1, 12, 1024, 64), "causal, dropout"),
+                ((1, 4, 4096, 128), "causal"),
+                ((2, 4, 256, 64), "causal", bfloat16),
+            ],
         ),
         "dense": each(dense, [(shape,) for shape in products])
         + each(

@@ -6,10 +6,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-TITLES = {
-    "steps": "Whole step after convert\nbatch, widths",
-    "loss": "Softmax loss, forward and backward\nrows × classes",
-}
+WAYS = {"TrainStep": "TrainStep", "module": "convert and torchnn.optim"}
 
 
 def main() -> None:
@@ -19,17 +16,17 @@ def main() -> None:
     args = parser.parse_args()
     results = json.loads(args.results.read_text())
 
-    figure, panels = plt.subplots(1, len(TITLES), figsize=(13, 3.8), layout="constrained")
-    for panel, (suite, title) in zip(panels, TITLES.items()):
-        ratios = results[suite]
+    figure, panels = plt.subplots(
+        1, len(WAYS), figsize=(11, 4.2), sharey=True, layout="constrained"
+    )
+    for panel, (way, title) in zip(panels, WAYS.items()):
+        ratios = {name: r for name, r in results["steps"][way].items() if "one by one" not in name}
         panel.bar_label(panel.barh(list(ratios), ratios.values()), fmt="%.1fx", padding=3)
         panel.axvline(1, color="black", linewidth=0.8)
         panel.set_title(title, fontsize=10)
-        panel.set(
-            xticks=[], xlim=(0, 1.2 * max(3, *ratios.values())), ylim=(len(ratios) - 0.4, -0.6)
-        )
+        panel.set(xticks=[], xlim=(0, 1.2 * max(ratios.values())), ylim=(len(ratios) - 0.4, -0.6))
         panel.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle("Speed-up over the fastest of PyTorch's own ways")
+    figure.suptitle("A whole training step (batch, widths): speed-up over PyTorch's fastest way")
     figure.supxlabel(results["hardware"], fontsize=9, color="gray")
     figure.savefig(args.picture, dpi=110)
 

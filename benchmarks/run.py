@@ -78,7 +78,10 @@ def main() -> None:
             print(f"\n{name}\n\n{table(results, args.device)}", flush=True)
         if args.json:
             saved = json.loads(args.json.read_text()) if args.json.exists() else {}
-            saved[name] = {result.case.name: result.speedup() for result in results}
+            saved[name] = {
+                ours: {result.case.name: result.speedup(ours) for result in results}
+                for ours in OURS
+            }
             args.json.write_text(json.dumps(saved | {"hardware": hardware(args.device)}))
 
 

@@ -21,12 +21,14 @@ DISTILBERT = "distilbert/distilbert-base-uncased"
 DISTILGPT2 = "distilbert/distilgpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-# The weights in each model's blocks, and in its head. Attention's own products are not counted.
+# The weights in each model's blocks, and in its head.
 WEIGHTS = {
     DISTILBERT: (6 * 12 * 768**2, 0),
     DISTILGPT2: (6 * 12 * 768**2, 768 * 50_257),
     SMOLLM2: (30 * 576 * (2 * 576 + 2 * 192 + 3 * 1536), 576 * 49_152),
 }
+# A token's multiply-adds for each key, in attention's two products. A causal mask halves them.
+ATTENTION = {DISTILBERT: 6 * 2 * 768, DISTILGPT2: 6 * 768, SMOLLM2: 30 * 576}
 
 
 def short(name: str) -> str:
@@ -52,10 +54,14 @@ def tokens_of(*shape: int) -> Tensor:
     return torch.randint(30_000, shape, generator=torch.Generator().manual_seed(0))
 
 
-def training(name: str, shape: tuple[int, int], has_lora: bool, peer: str) -> Step:
+def training(name: str, shape: tuple[int, int], variant: str, peer: str) -> Step:
     """The ordinary loop, which holds the model's outputs until the step is over."""
-    model, tokens = load(name, peer == "module", has_lora).train(), tokens_of(*shape)
-    labels = tokens[:, 0] % 2 if name == DISTILBERT else tokens
+    model, tokens = load(name, peer == "module", variant == "LoRA").train(), tokens_of(*shape)
+    labels, mask = tokens, None
+    if variant == "half padding":  # lengths run evenly up to the whole
+        mask = torch.arange(shape[1]) < torch.linspace(4, shape[1], shape[0])[:, None]
+        labels = tokens.masked_fill(~mask, -100)
+    labels = tokens[:, 0] % 2 if name == DISTILBERT else labels
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     # The rate is so low that every peer goes on meeting the same weights.
     optimizer = torch.optim.AdamW(trained, 1e-7, fused=True)
@@ -63,7 +69,7 @@ def training(name: str, shape: tuple[int, int], has_lora: bool, peer: str) -> St
 
     def step() -> list[Tensor]:
         optimizer.zero_grad()
-        outputs = forward(tokens, labels=labels)
+        outputs = forward(tokens, attention_mask=mask, labels=labels)
         outputs.loss.backward()
         optimizer.step()
         return [outputs.loss]
@@ -83,13 +89,16 @@ def peers(build: Callable[[str], Step], *names: str) -> Callable[[], dict[str, C
     return lambda: {name: partial(build, name) for name in ("module", "eager", *names)}
 
 
-def training_case(name: str, has_lora: bool = False) -> Case:
-    shape = (16 if name == DISTILBERT else 8), 128
-    products = 2 if has_lora else 3  # a frozen weight needs no gradient
+def training_case(name: str, variant: str = "", length: int = 128) -> Case:
+    tokens = 2048 if name == DISTILBERT else 1024
+    shape = tokens // length, length
+    products = 2 if variant == "LoRA" else 3  # a frozen weight needs no gradient
+    multiply_adds = products * sum(WEIGHTS[name]) + 3 * ATTENTION[name] * length
     return Case(
-        short(name) + ", LoRA" * has_lora + f", {shape[0]} × {shape[1]}",
-        peers(partial(training, name, shape, has_lora), "compiled"),
-        flops=2 * products * shape[0] * shape[1] * sum(WEIGHTS[name]),
+        ", ".join(filter(None, [short(name), variant, f"{shape[0]} × {length:,}"])),
+        peers(partial(training, name, shape, variant), "compiled"),
+        # Zero rows make part of the work needless: in padding, and in a classifier's last layer.
+        flops=0 if variant == "half padding" else 2 * tokens * multiply_adds,
         is_compared=name == SMOLLM2,  # the others have dropout, and the peers' masks differ
     )
 
@@ -98,7 +107,9 @@ def suites() -> dict[str, list[Case]]:
     language_models = DISTILGPT2, SMOLLM2
     return {
         "steps-transformers": [training_case(name) for name in WEIGHTS]
-        + [training_case(name, has_lora=True) for name in language_models],
+        + [training_case(name, "LoRA") for name in language_models],
+        "steps-padded": [training_case(name, "half padding") for name in WEIGHTS],
+        "steps-long": [training_case(name, length=1024) for name in language_models],
         "generate": [
             Case(f"{short(name)}, batch {batch}", peers(partial(generation, name, batch)))
             for name in language_models
@@ -109,7 +120,7 @@ def suites() -> dict[str, list[Case]]:
 
 def peak_beyond_state(name: str, shape: tuple[int, int], peer: str) -> int:
     """In bytes, beyond the weights, their gradients and the optimizer's state."""
-    step = training(name, shape, False, peer)
+    step = training(name, shape, "", peer)
     step()
     return peak_memory(step)
 

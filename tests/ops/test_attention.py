@@ -85,6 +85,15 @@ def test_masks(device, name):
     check([*operands(2, 3, 290, 275, 8, device=device), masks(290, 275)[name].to(device)])
 
 
+def test_the_worked_example():
+    q, k, v = (
+        torch.tensor(t, requires_grad=True) for t in ([[1.0]], [[0], [math.log(3)]], [[4.0], [8]])
+    )
+    results = with_grads(attention, [q, k, v], torch.ones(1, 1))
+    expected = [7, 0.75 * math.log(3), -0.75, 0.75, 0.25, 0.75]
+    assert_close(torch.cat(results).flatten(), torch.tensor(expected))
+
+
 def test_a_mask_beside_is_causal(instruction_set):
     mask = masks(200, 200)["random"]
     check(

@@ -21,13 +21,13 @@ from torchnn.core import internals
 from torchnn.core.observers import is_observed
 
 
-def _make_forward(kind: Any, rule: Callable[..., object], fewest: int = 0) -> Callable[..., Any]:
+def _make_forward(kind: Any, rule: Callable[..., object], fewest: int = 0) -> Callable[..., object]:
     original = kind.forward
     names = list(signature(original).parameters)[1:]
     names = names[:1] if rule is block else names  # a block was probed without its options
     takes_anything = rule in (attention.attending, attention.multihead)
 
-    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: Any, /, *args: object, **kwargs: object) -> object:
         """Finds the module that is being called, and runs it."""
         if type(self) not in _BINDINGS:  # a tool has bound this function to the module itself
             return type(self).forward(self, *args, **kwargs)
@@ -66,7 +66,7 @@ def _make_forward(kind: Any, rule: Callable[..., object], fewest: int = 0) -> Ca
 
 
 _FORWARDS = {kind: _make_forward(kind, rule, FEWEST.get(kind, 0)) for kind, rule in RULES.items()}
-_HEAD_FORWARDS: dict[type, Callable[..., Any]] = {
+_HEAD_FORWARDS: dict[type, Callable[..., object]] = {
     kind: _make_forward(kind, output_layer) for kind in OUTPUT_LAYERS
 }
 _block_forward = lru_cache(256)(_make_forward)
@@ -101,7 +101,7 @@ class Binding(ABC):
         return MethodType(self.function(), self)
 
     @abstractmethod
-    def function(self) -> Callable[..., Any]: ...
+    def function(self) -> Callable[..., object]: ...
 
     def module(self) -> nn.Module:
         module = self.owner()
@@ -122,21 +122,21 @@ class Binding(ABC):
 class Conversion(Binding, internals.EquivalentForward):
     """For a layer of `torch.nn` that has a twin here."""
 
-    def function(self) -> Callable[..., Any]:
+    def function(self) -> Callable[..., object]:
         return _FORWARDS[self.kind]
 
 
 class BlockConversion(Binding, internals.EquivalentForward):
     """For a module that a probe has recognised. Its option is the fewest elements that pay."""
 
-    def function(self) -> Callable[..., Any]:
+    def function(self) -> Callable[..., object]:
         return _block_forward(self.kind, block, *self.options)
 
 
 class AttentionConversion(Binding, internals.EquivalentForward):
     """For MultiheadAttention, or a module whose `forward` may call attention."""
 
-    def function(self) -> Callable[..., Any]:
+    def function(self) -> Callable[..., object]:
         is_multihead = self.kind is nn.MultiheadAttention
         return _block_forward(
             self.kind, attention.multihead if is_multihead else attention.attending
@@ -146,7 +146,7 @@ class AttentionConversion(Binding, internals.EquivalentForward):
 class HeadConversion(Binding):
     """For an output layer. It is no EquivalentForward, so that a Sequential does not fuse it."""
 
-    def function(self) -> Callable[..., Any]:
+    def function(self) -> Callable[..., object]:
         return _HEAD_FORWARDS[self.kind]
 
 

@@ -4,7 +4,7 @@ One mesh dimension may split the classes. Along any other, the arguments are gat
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -14,7 +14,9 @@ from torchnn.core.checks import is_tracked
 from torchnn.core.kernel import PLAIN_TENSORS, triton_works
 from torchnn.heads.class_shard import ClassShard
 
-LocalOp = Callable[..., Any]
+MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
+Result = TypeVar("Result")
+Outcome = Tensor | tuple[Tensor, Tensor]
 
 
 class _Layout:
@@ -52,7 +54,7 @@ class _Layout:
     def replicated(self, tensor: Tensor) -> DTensor:
         return DTensor.from_local(tensor, self.mesh, [Replicate()] * self.mesh.ndim)
 
-    def local(self, tensor: Any, class_dim: int | None = None) -> Any:
+    def local(self, tensor: MaybeTensor, class_dim: int | None = None) -> MaybeTensor:
         """The whole of a tensor, or this rank's classes of one that has them."""
         is_split = class_dim is not None and self.shard is not None
         if not isinstance(tensor, Tensor):
@@ -65,7 +67,7 @@ class _Layout:
             places[self.axis] = Shard(class_dim)
         return _plain(spread.redistribute(placements=places).to_local())
 
-    def run(self, local_op: LocalOp, width: int, *arguments: Tensor | None) -> Any:
+    def run(self, local_op: Callable[..., Result], width: int, *arguments: Tensor | None) -> Result:
         """`width` is the number of classes that this rank really has."""
         try:
             if self.shard is not None:
@@ -89,7 +91,7 @@ def _plain(tensor: Tensor) -> Tensor:
 
 @torch.compiler.disable
 def softmax_cross_entropy(
-    local_op: LocalOp, input: Tensor, target: Tensor, weight: Tensor | None
+    local_op: Callable[..., Tensor], input: Tensor, target: Tensor, weight: Tensor | None
 ) -> Tensor:
     class_dim = min(1, input.dim() - 1)
     layout = _Layout(input, class_dim, input, target, weight)
@@ -105,13 +107,13 @@ def softmax_cross_entropy(
 
 @torch.compiler.disable
 def dense_cross_entropy(
-    local_op: LocalOp,
+    local_op: Callable[..., Outcome],
     input: Tensor,
     linear_weight: Tensor,
     linear_bias: Tensor | None,
     target: Tensor,
     weight: Tensor | None,
-) -> Any:
+) -> Outcome:
     layout = _Layout(linear_weight, 0, input, target, weight, linear_bias)
     scores = (*input.shape[:-1], linear_weight.shape[0])
     arguments = (
@@ -125,7 +127,7 @@ def dense_cross_entropy(
     if not isinstance(input, DTensor):
         return result
     return (
-        tuple(map(layout.replicated, result))
-        if type(result) is tuple
+        (layout.replicated(result[0]), layout.replicated(result[1]))
+        if isinstance(result, tuple)
         else layout.replicated(result)
     )

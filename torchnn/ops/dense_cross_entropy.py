@@ -142,8 +142,18 @@ def _in_chunks(
     return targets.reduce(losses, options.reduction, divisor), predictions, *grads
 
 
-def _empty_results(x: Tensor, linear_weight: Tensor, *args: Any) -> Results:
-    (options, predicts, needs), wide = args[-3:], COMPUTE_DTYPE[x.dtype]
+def _empty_results(
+    x: Tensor,
+    linear_weight: Tensor,
+    bias: object,
+    target: object,
+    weight: object,
+    grad: object,
+    options: LossOptions,
+    predicts: bool,
+    needs: Sequence[bool],
+) -> Results:
+    wide = COMPUTE_DTYPE[x.dtype]
     return (
         targets.empty_loss(x, options.reduction),
         x.new_empty(x.shape[0], dtype=torch.int64) if predicts else None,

@@ -5,7 +5,6 @@ It then has the weight's own layout, and autograd need not copy it into that.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -14,14 +13,16 @@ from torchnn.ops.dense import DenseFunction, backward_by, dense_backward
 
 
 def transposed_dense_backward(
-    grad: Tensor, x: Any, weight: Tensor | None, needs: Sequence[bool]
+    grad: Tensor, x: Tensor | None, weight: Tensor | None, needs: Sequence[bool]
 ) -> Grads:
     grad_x, _, grad_bias = dense_backward(grad, None, weight, (needs[0], False, needs[2]))
-    stored: Any = dense_backward(x, grad, None, (False, True, False))[1] if needs[1] else None
-    return grad_x, stored.t() if needs[1] else None, grad_bias
+    if x is None or not needs[1]:
+        return grad_x, None, grad_bias
+    stored = dense_backward(x, grad, None, (False, True, False))[1]
+    return grad_x, None if stored is None else stored.t(), grad_bias
 
 
 class TransposedDenseFunction(DenseFunction):
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Grads:
+    def backward(ctx: Tensor | None, grad: Tensor) -> Grads:
         return backward_by(transposed_dense_backward, ctx, grad)
