@@ -163,11 +163,13 @@ def _statistics_restored_on_error(model: nn.Module) -> Iterator[None]:
     # Statistics are vectors or scalars. Larger buffers, such as masks, would be slow to copy.
     saved, lazy = [], []
     for module in model.modules():
-        for buffer in module.buffers(recurse=False) if module.training else ():
+        for buffer in internals.members(module)[1].values() if module.training else ():
+            if buffer is None:
+                continue
             if nn.parameter.is_lazy(buffer):
                 lazy.append(module)
             elif buffer.ndim <= 1 and holds_values(buffer):
-                saved.append((buffer, buffer.detach().clone()))
+                saved.append((buffer, buffer.clone()))
     try:
         yield
     except Exception:

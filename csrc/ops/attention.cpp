@@ -16,8 +16,8 @@ TORCHNN_BEGIN_KERNELS
 // A tile's keys. Its columns are then near enough for a product to read it transposed, in place.
 constexpr Index kTileKeys = kNearStride;
 // A tile's queries. Each tile packs its keys again, which many queries make up for. But a causal
-// mask wastes half of each square on the diagonal, which counts in a short sequence.
-constexpr Index kTileQueries = 96, kShortTileQueries = 36, kShortSequence = 256;
+// mask wastes half of each square on the diagonal, so then a tile takes a small share of them all.
+constexpr Index kMostTileQueries = 192, kFewestTileQueries = 36, kTilesUnderMask = 10;
 // Backward cuts each head of keys into as many tasks as it takes to have this many.
 constexpr Index kFewestTasks = 16;
 
@@ -64,8 +64,10 @@ class Attention {
     check(v, {batches_, k.shape[1], keys_, v.shape[3]});
     if (mask) check(mask, {batches_, heads_, queries_, keys_}, true);
     if (key) dropout_.emplace(key, p);
-    const bool is_short = (is_causal || mask) && queries_ <= kShortSequence;
-    height_ = even_part(queries_, is_short ? kShortTileQueries : kTileQueries, kPanelRows);
+    const Index share = is_causal || mask ? queries_ / kTilesUnderMask : queries_;
+    const Index most =
+        std::clamp(round_up(share, kPanelRows), kFewestTileQueries, kMostTileQueries);
+    height_ = even_part(queries_, most, kPanelRows);
     blocks_ = ceil_div(queries_, height_);
   }
 

@@ -19,11 +19,16 @@ COMPACTION_COST = 1 << 23
 COMPACTION_COST_PER_ELEMENT = 64
 
 
+def is_too_small(multiply_adds: int) -> bool:
+    """For callers to whom even preparing the question matters. A compiler's sizes are no ints."""
+    return type(multiply_adds) is not int or multiply_adds <= COMPACTION_COST
+
+
 def kept_rows(grad: Tensor, rowwise: Sequence[Tensor | None], multiply_adds: int) -> Tensor | None:
     """The numbers of the rows to keep, if the others are enough to pay for compacting `grad` and
     `rowwise`. `multiply_adds` are those of backward on all the rows.
     """
-    if is_watched() or is_grad_enabled() or multiply_adds <= COMPACTION_COST:
+    if is_too_small(multiply_adds) or is_watched() or is_grad_enabled():
         return None
     if not _C.are_readable(grad, *rowwise):
         return None
