@@ -345,7 +345,75 @@ def foreign(base, forward, **attributes):
     return module
 
 
+def frozen_gate(self, x):
+    with torch.no_grad():
+        gate = F.silu(self.a(x))
+    return self.c(gate * self.b(x))
+
+
+def without_autocast(self, x):
+    with torch.autocast("cpu", enabled=False):
+        return self.c(hidden(self, x))
+
+
+def dropping_in_place(self, x):
+    self.extra(h := hidden(self, x))
+    return self.c(h)
+
+
+def with_child(forward, child):
+    module = foreign(MLP, forward)
+    module.extra = child
+    return module
+
+
+class ClippedGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view(x.shape)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.clamp(-10, 10)
+
+
+class Listing(nn.Module):
+    seen, factor = SEEN, 1.0
+    count = property(lambda self: len(SEEN))
+    note = staticmethod(lambda x: SEEN.append(x) or x)
+    forward = listing_outside
+
+
+class Inheriting(Listing):
+    def forward(self, x):
+        return super().forward(x)
+
+
 NEAR_MISSES = {
+    "MLP with a frozen gate": lambda: foreign(MLP, frozen_gate),
+    "MLP without autocast": lambda: foreign(MLP, without_autocast),
+    "MLP by chance": lambda: foreign(
+        MLP, lambda m, x: x if torch.rand(()) < 1e-6 else m.c(hidden(m, x))
+    ),
+    "MLP that drops in place": lambda: with_child(dropping_in_place, nn.Dropout(inplace=True)),
+    "MLP by a child's class": lambda: with_child(
+        lambda m, x: x if isinstance(m.extra, nn.LayerNorm) else m.c(hidden(m, x)), nn.LayerNorm(1)
+    ),
+    "MLP by a child's attribute": lambda: foreign(
+        MLP, lambda m, x: x if hasattr(m.c, "weight") else m.c(hidden(m, x))
+    ),
+    "optional mask": lambda: foreign(
+        nn.Module, lambda m, x: x * m.on if torch.is_tensor(m.on) else F.gelu(x), on=torch.ones(1)
+    ),
+    "clipped gradient": lambda: foreign(nn.Module, lambda m, x: ClippedGradient.apply(F.gelu(x))),
+    "other without a gradient": lambda: foreign(
+        nn.Module, lambda m, x: F.gelu(x) if torch.is_grad_enabled() else x
+    ),
+    "property's list": lambda: foreign(Listing, lambda m, x: F.gelu(x) * (1 + m.count)),
+    "static method's list": lambda: foreign(Listing, lambda m, x: F.gelu(m.note(x))),
+    "class's list": lambda: foreign(Listing, lambda m, x: type(m).seen.append(x) or F.gelu(x)),
+    "base's list": Inheriting,
+    "another class's setting": lambda: foreign(nn.Module, lambda m, x: F.gelu(x) * Listing.factor),
     "clipped GELU": lambda: ACT2FN["gelu_10"],
     "quick GELU": lambda: ACT2FN["quick_gelu"],
     "far clamp": lambda: foreign(nn.Module, lambda m, x: F.silu(x).clamp(max=1e6)),
@@ -408,3 +476,50 @@ def test_each_kind_of_call_is_probed(forward):
         return *results, *[module(sample(), 2) for _ in forward.__defaults__ or ()]
 
     assert is_ours(assert_as_stock(lambda: foreign(Norm, forward).eval(), program)[0])
+
+
+def test_a_setting_of_a_later_mixin_is_obeyed():
+    mixin = type("Mixin", (), {"factor": 1.0})
+    kind = type("Mixed", (nn.Module, mixin), {"forward": lambda m, x: F.gelu(x) * m.factor})
+    module, x = torchnn.convert(kind()), sample()
+    assert is_ours(module(x))
+    mixin.factor = 2.0
+    assert_near(module(x), 2 * F.gelu(x))
+
+
+def test_an_eps_that_depends_on_the_dtype():
+    def forward(m, x):
+        eps = 1e-5 if x.dtype == torch.float32 else 1e-3
+        return m.gain * x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+
+    def program(module):
+        return module.bfloat16()(sample(scale=0.02, dtype=torch.bfloat16))
+
+    assert_as_stock(lambda: foreign(Norm, forward), program, 0.03)
+
+
+class Router(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(8, WIDTH))
+
+    def forward(self, x):
+        return F.linear(x.float(), self.weight.float())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [Router, lambda: foreign(Norm, lambda m, x: m.gain.float() * rms(x.float()))],
+    ids=["router", "norm"],
+)
+def test_a_float32_result_of_half_precision_is_not_rounded(make):
+    assert_as_stock(make, lambda module: module.bfloat16()(sample(dtype=torch.bfloat16)))
+
+
+def test_a_half_precision_input_that_a_norm_widens_may_change():
+    def program(module):
+        hidden = (x := sample(dtype=torch.bfloat16)) * 1
+        hidden += module(hidden)
+        return torch.autograd.grad(hidden.sin().sum(), x)
+
+    assert_as_stock(BLOCKS["OlmoLayerNorm"], program, 0.03)

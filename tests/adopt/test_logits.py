@@ -336,6 +336,17 @@ def test_the_values_are_those_from_before_the_optimizers_step(export):
     assert_as_real(program)
 
 
+def test_views_in_inference_mode():
+    def program(call):
+        loss = loss_of(logits := call.logits())
+        with torch.inference_mode():
+            results = logits[:, 1:].amax(-1), (logits * 2).transpose(1, 2).amax(1)
+        loss.backward()
+        return [each.clone() for each in results]
+
+    assert_as_real(program)
+
+
 def test_printing():
     real, deferred = (repr(Call(convert).logits()) for convert in (unchanged, as_head))
     assert deferred.partition("grad_fn")[0] == real.partition("grad_fn")[0]

@@ -89,7 +89,7 @@ def _role(child: Any) -> Role | None:
     if kind == "activation" and not getattr(child, "inplace", False):
         name = fuses_as if type(fuses_as) is str else fuses_as(child)
         return (kind, name) if name else None
-    if kind == "dropout":
+    if kind == "dropout" and not child.inplace:  # in place, its result need not be used
         return DROPOUT if child.training and child.p != 0 else IDENTITY
     return DENSE if kind == "dense" else None
 
@@ -148,11 +148,16 @@ def block(module: nn.Module, input: Tensor) -> Tensor:
         return NotImplemented
     form, dtype = found
     if isinstance(form, DenseForm):
+        if dtype is not (autocast_dtype(input) or input.dtype):
+            return NotImplemented  # such as a router, which wants its product in float32
         y = _dense(module, form, input)
     else:
         # A formula in several ops may save only what it computes from x, and so let x be changed.
         is_tracked = checks.is_tracked(input, *parameters.values())
-        x = input.clone() if is_tracked and not form.is_one_op else input
+        # So may a norm of half precision, which it widens first.
+        saves_x = form.is_one_op and not (isinstance(form, NormForm) and input.itemsize == 2)
+        wide = torch.promote_types(input.dtype, dtype)  # a wider result is not rounded on the way
+        x = input.to(wide, copy=is_tracked and not saves_x)
         if isinstance(form, NormForm):
             y = _norm(parameters, form, x, is_tracked)
         else:

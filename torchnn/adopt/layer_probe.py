@@ -179,11 +179,24 @@ class _Probe:
         return True
 
     def result_dtype(self, form: LayerForm) -> torch.dtype:
-        """Modules differ in where they round, and so in what mixed dtypes give."""
+        """Modules differ in where they round, and so in what mixed dtypes give. Some also change
+        their formula with the dtype, as by another eps, or under `no_grad`.
+        """
         call = self.call
         parameters = {name: self.random(s[0]).to(s[1]) for name, s in call.parameters if s}
-        with torch.autocast("cpu", call.autocast, enabled=call.autocast is not None):
-            return self.run(type(form), self.random(call.shape).to(call.dtype), parameters)[0].dtype
+        wide = {name: each.to(self.dtype) for name, each in parameters.items()}
+        dtypes = call.dtype, call.autocast or call.dtype, *(p.dtype for p in parameters.values())
+        eps = max(torch.finfo(dtype).eps for dtype in dtypes)
+        tolerance = eps * (4 if eps > 1e-4 else 50)
+        autocast = torch.autocast("cpu", call.autocast, enabled=call.autocast is not None)
+        for scale, has_grad in product(_SCALES[type(form)], [False, True]):
+            x = (scale * self.random(call.shape)).to(call.dtype)
+            with autocast, torch.set_grad_enabled(has_grad):
+                got = self.run(type(form), x, parameters)[0]
+            expected = form.formula(x.to(self.dtype), wide)
+            if not (got - expected).norm() <= tolerance * expected.norm():
+                raise Unrecognised
+        return got.dtype
 
 
 @lru_cache(1024)

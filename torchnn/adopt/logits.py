@@ -124,7 +124,9 @@ class DeferredLogits(Tensor):
             return cls.__tensor_unflatten__(inner, None, first.shape, first.stride())
         if isinstance(first, cls) and first.buffer.product.operands:
             if func in _VIEWS:
-                return _wrap(first.buffer, func(_layout(first), *args[1:], **kwargs), first.device)
+                layout = func(_layout(first), *args[1:], **kwargs)
+                with torch.inference_mode(first.is_inference()):  # a view is of its base's kind
+                    return _wrap(first.buffer, layout, first.device)
             if (derived := _derive(func, *args, **kwargs)) is not None:
                 return derived
         args, kwargs = _map(_values, (args, kwargs))

@@ -6,18 +6,21 @@ The input is a symbol that has neither values nor a shape, so the expression hol
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from torchnn.adopt.probe import OPAQUE, Description, Unrecognised, call_stand_in
+from torchnn.adopt.probe import OPAQUE, Description, Opaque, Unrecognised, call_stand_in
 from torchnn.core.internals import name_of
 
 # What a child does: its role, and for an activation which one.
 Role = tuple[str, str]
 DENSE, DROPOUT, IDENTITY = ("dense", ""), ("dropout", ""), ("identity", "")
+_BLANK = torch.empty(0, device="cpu")
 _ACTIVATIONS = F.gelu, F.silu, F.relu, torch.relu
 
 
@@ -56,9 +59,44 @@ class _Symbol(Tensor):
 
 
 def _symbol(*expression: object) -> Tensor:
-    symbol = torch.empty(0, device="cpu").as_subclass(_Symbol)
+    symbol = _BLANK.as_subclass(_Symbol)
     symbol.expression = expression
     return symbol
+
+
+class _OnlySymbols(TorchFunctionMode):
+    """Refuses an operation on anything else, such as a random draw, or in a mode of its own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.modes = self.current_modes()
+
+    @staticmethod
+    def current_modes() -> tuple[object, ...]:
+        autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+        return torch.is_grad_enabled(), autocast
+
+    def check_modes(self) -> None:
+        if self.current_modes() != self.modes:
+            raise Unrecognised
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        self.check_modes()
+        if _Symbol not in types:
+            raise Unrecognised
+        return func(*args, **(kwargs or {}))
+
+
+def _child(call: Callable[[_Symbol], Tensor]) -> Opaque:
+    """A child that may be called, but not asked for its class or attributes."""
+    methods = {"__call__": staticmethod(call), "__bool__": lambda _: True}
+    return type("Child", (Opaque,), methods | {"__hash__": object.__hash__})()
 
 
 def _factor(expression: tuple[Any, ...]) -> tuple[str, int | None]:
@@ -95,14 +133,26 @@ def recognise_mlp(
     description: Description, roles: tuple[tuple[str, Role | None], ...], tensors: tuple[str, ...]
 ) -> MLPForm | None:
     """`roles` has None for a child that no MLP uses. `tensors` names the module's own."""
-    called = []
+    forms = set()
+    for has_grad, is_autocast in product([False, True], repeat=2):
+        autocast = torch.autocast("cpu", enabled=is_autocast)
+        with torch.inference_mode(False), torch.set_grad_enabled(has_grad), autocast:
+            forms.add(_form_in_these_modes(description, roles, tensors))
+    return forms.pop() if len(forms) == 1 else None
+
+
+def _form_in_these_modes(
+    description: Description, roles: tuple[tuple[str, Role | None], ...], tensors: tuple[str, ...]
+) -> MLPForm | None:
+    called, guard = [], _OnlySymbols()
 
     def call_child(name: str, role: Role, input: _Symbol) -> Tensor:
+        guard.check_modes()
         called.append(name)
         return input if role == IDENTITY else _symbol(role[0], role[1] or name, input.expression)
 
-    children = {name: partial(call_child, name, role) if role else OPAQUE for name, role in roles}
+    children = {n: _child(partial(call_child, n, role)) if role else OPAQUE for n, role in roles}
     members: Any = {}, dict.fromkeys(tensors, OPAQUE), children
-    with suppress(Exception):  # a foreign forward may fail in any way
+    with suppress(Exception), guard:  # a foreign forward may fail in any way
         return _match(call_stand_in(description, members, _symbol("x")).expression, (*called,))
     return None

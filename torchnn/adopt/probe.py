@@ -21,13 +21,15 @@ class Unrecognised(Exception):
     """The module has done something that none of our ops does."""
 
 
-class _Opaque:
+class Opaque:
     """Stands for an attribute that could change unnoticed, such as a list or a configuration."""
 
-    def refuse(self, *_: object) -> NoReturn:
+    def refuse(self, *_: object, **__: object) -> NoReturn:
         raise Unrecognised
 
-    __getattr__ = __setattr__ = __bool__ = __eq__ = refuse  # type: ignore[assignment]
+    # `isinstance` asks for `__class__`, and so is refused too.
+    __getattribute__ = __setattr__ = __bool__ = __eq__ = refuse  # type: ignore[assignment]
+    __call__ = refuse  # or `callable` would deny it
 
 
 class _Method(NamedTuple):
@@ -36,12 +38,13 @@ class _Method(NamedTuple):
     function: Callable[..., Any]
 
 
-OPAQUE = object()  # in a description, where the stand-in gets an _Opaque
+OPAQUE = object()  # in a description, where the stand-in gets an Opaque
 _VALUES = {type(None), bool, int, float, str, torch.dtype, torch.Size}
 _SETTINGS = _VALUES | {FunctionType, BuiltinFunctionType, partial}
 # Torch's random ops are caught as they run.
 _PURE_PACKAGES = "torch", "math", "inspect", "contextlib"
 _DESCRIPTORS = {FunctionType, property, staticmethod, classmethod}
+_CODE = _DESCRIPTORS | {partial, _Method}
 _NOT_SETTINGS = internals.MODULE_STATE - {"training"} | {"forward", internals.REPLICATE}
 
 
@@ -65,7 +68,7 @@ class Description(NamedTuple):
 
 def describe(module: nn.Module) -> Description:
     kind, state = type(module), vars(module)
-    classes = kind.__mro__[: kind.__mro__.index(nn.Module)]
+    classes = [each for each in kind.__mro__[:-1] if each is not nn.Module]
     return Description(
         kind,
         tuple([(n, _setting(state[n], module)) for n in state if n not in _NOT_SETTINGS]),
@@ -94,11 +97,10 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(constant)
 
 
-def _is_pure(value: Any, attributes: Mapping[str, object], seen: set[int]) -> bool:
-    """Whether this is code that uses no outside state or chance, and nor does any that it names.
-
-    `attributes` are the module's, among which it may name a method or a function.
-    """
+def _is_pure(value: Any, module: Description, seen: set[int]) -> bool:
+    """Whether this is code that uses no outside state or chance, and nor does any that it names."""
+    value = value.fget if isinstance(value, property) else value
+    value = value.__func__ if isinstance(value, (staticmethod, classmethod)) else value
     value = value.function if isinstance(value, _Method) else value
     value = value.func if isinstance(value, partial) else value
     origin = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
@@ -106,26 +108,29 @@ def _is_pure(value: Any, attributes: Mapping[str, object], seen: set[int]) -> bo
     if id(value) in seen or (is_code and str(origin).partition(".")[0] in _PURE_PACKAGES):
         return True
     if type(value) is not FunctionType:
-        return isinstance(value, type) and issubclass(value, (nn.Module, torch.autograd.Function))
+        # Another class could hold state, and a probe does not see into a Function's backward.
+        return isinstance(value, type) and value in module.kind.__mro__
     seen.add(id(value))
     used = [cell.cell_contents for cell in value.__closure__ or ()]
     for step in _instructions(value.__code__):
         imports_other = step.opname == "IMPORT_NAME" and step.argval not in _PURE_PACKAGES
-        if imports_other or step.opname == "STORE_GLOBAL" or step.argval == "print":
+        if imports_other or step.opname in ("STORE_GLOBAL", "STORE_ATTR") or step.argval == "print":
             return False
         if step.opname == "LOAD_GLOBAL" and step.argval in value.__globals__:
             if not step.argval.endswith("_available"):  # which packages are installed is settled
                 used.append(value.__globals__[step.argval])
         elif step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            named = attributes.get(step.argval)
-            used += [named] * isinstance(named, (FunctionType, partial, _Method))
-    return all(_is_pure(each, attributes, seen) for each in used)
+            # Every definition counts, for `super()`. A class hands out even its opaque attributes.
+            used += [v for n, v in module.settings if n == step.argval and type(v) in _CODE]
+            shared = [v for n, v in module.class_settings if n == step.argval]
+            used += [v for v in shared if v is OPAQUE or type(v) in _CODE]
+    return all(_is_pure(each, module, seen) for each in used)
 
 
 def call_stand_in(description: Description, members: Sequence[Mapping[str, Any]], x: Tensor) -> Any:
     """`forward(x)` on a new module with these parameters, buffers and children."""
     kind, settings, class_settings = description
-    if not _is_pure(kind.forward, dict([*reversed(class_settings), *settings]), set()):
+    if not _is_pure(kind.forward, description, set()):
         raise Unrecognised
 
     stand_in = object.__new__(kind)
@@ -134,9 +139,9 @@ def call_stand_in(description: Description, members: Sequence[Mapping[str, Any]]
     stores = vars(stand_in), *internals.members(stand_in)
     for store, entries in zip(stores, [hidden | dict(settings), *members]):
         for name, value in entries.items():
-            if isinstance(value, _Method):
+            if type(value) is _Method:
                 value = MethodType(value.function, stand_in)
-            store[name] = _Opaque() if value is OPAQUE else value
+            store[name] = Opaque() if value is OPAQUE else value
 
     before = [dict(store) for store in stores]
     result = kind.forward(stand_in, x)
