@@ -2,6 +2,7 @@
 
 import ast
 import os
+import platform
 import shutil
 import sys
 
@@ -30,7 +31,7 @@ def test_import_leaves_the_heavy_modules_alone():
 
 def test_imports_run_one_way():
     layers = ["__init__", "adopt", "train_step", "train_plan", "optim", "sequential", "modules"]
-    layers += ["norms", "functional", "ops", "heads", "triton", "core", "_C"]
+    layers += ["norms", "functional", "ops", "heads", "triton", "memory", "core", "_C"]
     for path in (ROOT / "torchnn").rglob("*.py"):
         own = path.relative_to(ROOT / "torchnn").parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(path.read_text())):
@@ -192,6 +193,30 @@ def test_memory_stays_flat(steps):
         """
     )
     assert int(grown) < 1 << 20
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it does nothing elsewhere")
+def test_kept_memory_is_reused_and_given_back():
+    printed = python(
+        code="""
+        import psutil, resource, torch, torchnn
+        def faults_and_megabytes():
+            for _ in range(20):
+                before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+                torch.ones(16 << 20)
+            faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+            print(faults, psutil.Process().memory_info().rss >> 20)
+        faults_and_megabytes()
+        torchnn.keep_memory()
+        faults_and_megabytes()
+        torchnn.keep_memory(False)
+        print(psutil.Process().memory_info().rss >> 20)
+        """,
+        env={name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")},
+    )
+    faults, size, faults_if_kept, size_if_kept, size_after = map(int, printed.split())
+    assert faults_if_kept < 8 < faults
+    assert size_if_kept > size + 50 and size_after < size + 10
 
 
 def test_without_torchs_private_cpp_parts_results_are_the_same():

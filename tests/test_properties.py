@@ -146,6 +146,7 @@ def test_arguments_at_random_give_a_result_or_a_clear_error(data):
     counts = {"dense": 3, "dense_cross_entropy": 3, "softmax_cross_entropy": 2, "accuracy": 2}
     counts |= {"squared_error": 2, "categorical_cross_entropy": 2}
     counts |= {"absolute_error": 2, "huber_error": 2, "sigmoid_cross_entropy": 3, "batch_norm": 5}
+    counts |= {"scaled_dot_product_attention": 4}
     name = data.draw(st.sampled_from(F.__all__))
     args = [anything() for _ in range(counts.get(name, 1))]
     if name in ("layer_norm", "rms_norm"):
@@ -153,6 +154,8 @@ def test_arguments_at_random_give_a_result_or_a_clear_error(data):
     try:
         result = getattr(F, name)(*args)
     except (TypeError, ValueError, IndexError) as error:
-        assert any(word in str(error) for word in ("input", "target", "weight", "bias", "running"))
+        names = "input", "target", "weight", "bias", "running"
+        names = ("query", "key", "value", "attn_mask") if "attention" in name else names
+        assert any(word in str(error) for word in names)
     else:
         assert isinstance(result, torch.Tensor)

@@ -4,6 +4,7 @@ from torchnn import functional, ops, optim
 from torchnn.adopt.convert import convert, revert
 from torchnn.adopt.explain import explain
 from torchnn.core.extension import build_info
+from torchnn.memory import keep_memory
 from torchnn.modules import (
     GELU,
     AbsoluteError,
@@ -56,6 +57,7 @@ __all__ = [
     "convert",
     "explain",
     "functional",
+    "keep_memory",
     "ops",
     "optim",
     "revert",
