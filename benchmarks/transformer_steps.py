@@ -97,7 +97,7 @@ def training_case(name: str, variant: str = "", length: int = 128) -> Case:
     return Case(
         ", ".join(filter(None, [short(name), variant, f"{shape[0]} × {length:,}"])),
         peers(partial(training, name, shape, variant), "compiled"),
-        # Zero rows make part of the work needless: in padding, and in a classifier's last layer.
+        # Padding makes an unknown part of the work needless.
         flops=0 if variant == "half padding" else 2 * tokens * multiply_adds,
         is_compared=name == SMOLLM2,  # the others have dropout, and the peers' masks differ
     )
