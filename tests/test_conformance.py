@@ -27,7 +27,10 @@ import torchnn
 
 def test_the_table_has_every_function(plain_device, heads_fused, monkeypatch):
     ops = [Op(name, plain_device) for name in OPS]
-    seen = {op.ours(*op.args).grad_fn.name().removesuffix("Backward") for op in ops}
+    nodes = [op.ours(*op.args).grad_fn for op in ops]
+    # Attention hands out a copy where its twin lets the result be changed.
+    nodes = [n.next_functions[0][0] if n.name() == "CloneBackward0" else n for n in nodes]
+    seen = {node.name().removesuffix("Backward") for node in nodes}
     assert seen >= set(torchnn.ops.__all__) - {
         "Function",
         "LossOptions",

@@ -119,7 +119,8 @@ class TrainStep:
         increment_version(plan.changed)
         if plan.is_unused:
             plan.finish_first_step()
-            self._plan = None if plan.new_states else plan  # whose state is new no longer
+            if plan.new_states:  # which the next step must not take for new again
+                self._plan = None
         self._last_refusal = ""
         return loss
 

@@ -230,11 +230,8 @@ def has_own_step(optimizer: Optimizer) -> bool:
     step, own = type(optimizer).step, vars(optimizer).get("step")
     layer: object = step
     while layer is not None:  # `wraps` copies a function's module, but not its globals
-        if (
-            not getattr(layer, "__globals__", {})
-            .get("__name__", "")
-            .startswith(("torch.optim.", "torchnn."))
-        ):
+        home = getattr(layer, "__globals__", {}).get("__name__", "")
+        if not home.startswith(("torch.optim.", "torchnn.")):
             return True
         layer = getattr(layer, "__wrapped__", None)
     is_scheduler = hasattr(own, "_wrapped_by_lr_sched") and own.__wrapped__ is step  # type: ignore[union-attr]
