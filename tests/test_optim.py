@@ -86,7 +86,9 @@ def test_each_step_is_rounded_once(name, options, dtype, instruction_set, kernel
     ours, _ = pair(name, [torch.randn(shape).to(dtype) for shape in SHAPES], 0.5, **options)
     train(ours, steps=3)
     _, twin = pair(name, [p.detach().double() for p in parameters(ours)], **options)
-    twin.load_state_dict(deepcopy(ours.state_dict()))
+    saved = ours.state_dict()
+    wide = {i: {k: t.double() for k, t in own.items()} for i, own in saved["state"].items()}
+    twin.load_state_dict(saved | {"state": wide})
     train(ours, twin, steps=1)
     error = torch.finfo(dtype).eps * (8 if dtype is torch.float32 else 0.51)
     for got, expected in zip(parameters(ours), parameters(twin)):
