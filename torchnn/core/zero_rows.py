@@ -20,7 +20,7 @@ COMPACTION_COST_PER_ELEMENT = 64
 
 
 def is_too_small(multiply_adds: int) -> bool:
-    """For callers to whom even preparing the question matters. A compiler's sizes are no ints."""
+    """Whether compacting could never pay, or the size is symbolic, as under a compiler."""
     return type(multiply_adds) is not int or multiply_adds <= COMPACTION_COST
 
 
