@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchnn
-from torchnn.core.product import ANY_PRODUCT, multiply
+from torchnn.core.multiply import multiply
+from torchnn.core.product import ANY_PRODUCT
 from torchnn.functional import dense_cross_entropy
 from torchnn.heads import plan
 

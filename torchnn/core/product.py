@@ -1,18 +1,13 @@
-"""The matrix product, and the rule for when it goes to torch's libraries instead of our kernel."""
+"""The rule for when a matrix product goes to torch's libraries instead of our kernel."""
 
 import torch
-from torch import Tensor
 
 from torchnn.core.dtypes import COMPUTE_DTYPE
 from torchnn.core.extension import _C
-from torchnn.core.kernel import kernel
 
 # Up to this many multiply-adds a call into a library costs about as much as the arithmetic.
 SMALL_PRODUCT = 1 << 21
 ANY_PRODUCT = 1 << 62
-# A product that must be widened is taken in blocks of this many elements. Whole, it would need
-# as much memory again as a weight.
-WIDENED_BLOCK = {"cpu": 1 << 20, "accelerator": 1 << 24}
 
 # For each dtype, the most multiply-adds of a product that our kernel takes.
 limits: dict[torch.dtype, int] = {}
@@ -39,22 +34,6 @@ def product_limits(
 def set_limits(new: dict[torch.dtype, int]) -> None:
     limits.update(new)
     _C.set_product_limits(*[limits[dtype] for dtype in COMPUTE_DTYPE])
-
-
-@kernel(cpu=_C.multiply)
-def multiply(out: Tensor, left: Tensor, right: Tensor, addend: Tensor | None) -> Tensor:
-    """out = left @ right + addend. `out` may be its own addend, and wider than the factors."""
-    if out.dtype is left.dtype:
-        if addend is None:
-            return torch.mm(left, right, out=out)
-        return torch.addmm(addend, left, right, out=out)
-    rows = max(1, WIDENED_BLOCK["cpu" if out.is_cpu else "accelerator"] // out.shape[1])
-    # cuBLAS can give its float32 sums unrounded.
-    unrounded = {"out_dtype": torch.float32} if out.is_cuda else {}
-    for out_block, left_block in zip(out.split(rows), left.split(rows)):
-        write = out_block.copy_ if addend is None else out_block.add_
-        write(torch.mm(left_block, right, **unrounded))  # type: ignore[call-overload]
-    return out
 
 
 set_limits(product_limits(_C.instruction_set(), _C.is_amd, _C.has_bfloat16))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchnn.core.dtypes import COMPUTE_DTYPE
 from torchnn.core.kernel import Grads
-from torchnn.core.product import multiply
+from torchnn.core.multiply import multiply
 from torchnn.heads.plan import Plan
 
 # The plug-in. It gets a chunk's logits, which it may overwrite, and which rows they belong to. It

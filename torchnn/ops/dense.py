@@ -18,7 +18,7 @@ from torchnn.core.extension import _C
 from torchnn.core.function import Function
 from torchnn.core.internals import is_recording_for_export, is_watched, wanted_grads
 from torchnn.core.kernel import Grads, kernel
-from torchnn.core.product import multiply
+from torchnn.core.multiply import multiply
 from torchnn.core.run import run
 
 # Asking autograd which gradients it will use takes as long as a product of this many multiply-adds.
