@@ -5,8 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "../runtime/parallel.h"
-#include "panel.h"
+#include "split.h"
 
 TORCHNN_BEGIN_KERNELS
 
@@ -120,38 +119,27 @@ void add_dots(const Product& product, const Matrix right, const Tile sums, Works
   deep.finish();
 }
 
-inline void multiply_by_dots(const Product& product) {
-  constexpr Index kUnit = 16, kWidth = kBlockCols * kWidening;
-  const Index rows = product.out.rows, cols = product.out.cols;
-  const Index unit_work = kUnit * (rows + 4) * product.left.cols;
-  parallel_for(
-      ceil_div(cols, kUnit), ceil_div(kProductGrain, unit_work), [&](Index begin, Index end) {
-        Workspace& space = Workspace::of_this_thread();
-        const Index last = std::min(end * kUnit, cols);
-        for (Index col = begin * kUnit; col < last; col += kWidth) {
-          const Index width = std::min(kWidth, last - col);
-          const auto part_of = [&](const Matrix& m) { return m.block(0, col, m.rows, width); };
-          const Tile sums{space.sums, padded(width) + kLanes};
-          if (product.addend) {
-            gather(part_of(product.addend), sums);
-          } else {
-            std::fill_n(sums.data, rows * sums.pitch, 0);
-          }
-          if (uses_pairs(product)) {
-            add_dots<Bfloat16, kMayPair>(product, part_of(product.right), sums, space);
-          } else {
-            with_storage(product.right.dtype, [&](auto element) {
-              add_dots<decltype(element), false>(product, part_of(product.right), sums, space);
-            });
-          }
-          if (product.pre_activation) scatter(sums, part_of(product.pre_activation));
-          if (product.activation) {
-            const Tile gate = product.gate ? read(part_of(product.gate), space.operand) : Tile{};
-            product.activation->apply_to_tile(sums, gate, rows, width);
-          }
-          scatter(sums, part_of(product.out));
-        }
+// Cells have all the rows, so that `right` is still read only once.
+inline Grid grid_for_dots(const Product& product, Index most) {
+  return {product.out, product.out.rows, 16, most, [](Index, Index cols) { return cols; }};
+}
+
+inline void multiply_by_dots(const Product& product, const Cell& cell) {
+  constexpr Index kWidth = kBlockCols * kWidening;
+  Workspace& space = Workspace::of_this_thread();
+  for (Index done = 0; done < cell.cols; done += kWidth) {
+    const Cell part{0, cell.col + done, cell.rows, std::min(kWidth, cell.cols - done)};
+    const Matrix right = product.right.block(0, part.col, product.right.rows, part.cols);
+    const Tile sums = start_sums(product, part, space);
+    if (uses_pairs(product)) {
+      add_dots<Bfloat16, kMayPair>(product, right, sums, space);
+    } else {
+      with_storage(right.dtype, [&](auto element) {
+        add_dots<decltype(element), false>(product, right, sums, space);
       });
+    }
+    finish_sums(product, part, sums, space);
+  }
 }
 
 TORCHNN_END_KERNELS

@@ -6,10 +6,14 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <optional>
 
 #include "../runtime/parallel.h"
+#include "../simd/table.h"
 #include "dots.h"
-#include "panel.h"
+#include "split.h"
 
 TORCHNN_BEGIN_KERNELS
 
@@ -36,11 +40,14 @@ inline void add_row_sums(const Matrix& block, Real* sums, Real* errors, Real* sc
   }
 }
 
+inline bool is_shallow(const Product& product) {
+  return product.left.cols <= kBlockDepth / kWidening;
+}
+
 // With only a few rows each packed panel would be used once, so `right` is read without packing.
 inline bool reads_in_place(const Product& product) {
   return product.out.rows <= kFewRows && product.right.col_stride == 1 &&
-         product.right.dtype == kRealDtype && product.right.rows > kBlockDepth / kWidening &&
-         !product.left_row_sums;
+         product.right.dtype == kRealDtype && !is_shallow(product) && !product.left_row_sums;
 }
 
 // One block of the output, of at most kBlockRows x kBlockCols, or wider if taken in shallow steps.
@@ -189,33 +196,105 @@ class BlockProduct {
   Matrix right_;
 };
 
-inline void multiply_by_blocks(const Product& product) {
-  const Index rows = product.out.rows, cols = product.out.cols, depth = product.left.cols;
-  // If threads split the rows, each packs all of `right`. So wide outputs are split by columns,
-  // unless there is little to pack.
-  const bool is_shallow = depth <= kBlockDepth / kWidening;
-  const bool split_cols =
-      is_shallow ? rows < 2 * kStripRows && cols > rows : cols > rows || cols >= 2 * kBlockCols;
-  const bool is_wide = is_shallow || reads_in_place(product);
-  const Index unit = split_cols ? kPanelCols : kPanelRows, extent = split_cols ? cols : rows;
-  const Index unit_work = unit * (split_cols ? rows + 4 : padded(cols)) * (depth + 8);
+inline Index widest_block(const Product& product) {
+  return kBlockCols * (is_shallow(product) || reads_in_place(product) ? kWidening : 1);
+}
 
-  parallel_for(
-      ceil_div(extent, unit), ceil_div(kProductGrain, unit_work), [&](Index begin, Index end) {
-        Workspace& space = Workspace::of_this_thread();
-        begin *= unit, end = std::min(end * unit, extent);
-        const Index top = split_cols ? 0 : begin, bottom = split_cols ? rows : end;
-        const Index first = split_cols ? begin : 0, last = split_cols ? end : cols;
-        const Index height = even_part(bottom - top, kBlockRows, kStripRows);
-        const Index width =
-            even_part(last - first, kBlockCols * (is_wide ? kWidening : 1), kPanelCols);
-        for (Index row = top; row < bottom; row += height) {
-          for (Index col = first; col < last; col += width) {
-            const Index count = std::min(width, last - col);
-            BlockProduct(product, row, col, std::min(height, bottom - row), count, space).run();
-          }
+inline Grid grid_for_blocks(const Product& product, Index most) {
+  // Each block packs its part of `right` and fetches its part of `left`, at the price of about this
+  // many multiply-adds an element. A shallow product pays more for a row, as it starts a run of
+  // stores.
+  const double col_price = 16, row_price = is_shallow(product) ? 1024 : 16;
+  const Index widest = widest_block(product);
+  return {product.out, kPanelRows, kPanelCols, most, [=](Index rows, Index cols) {
+            return double(rows) * cols + col_price * cols * ceil_div(rows, kBlockRows) +
+                   row_price * rows * ceil_div(cols, widest);
+          }};
+}
+
+inline void multiply_by_blocks(const Product& product, const Cell& cell) {
+  Workspace& space = Workspace::of_this_thread();
+  const Index height = even_part(cell.rows, kBlockRows, kStripRows);
+  const Index width = even_part(cell.cols, widest_block(product), kPanelCols);
+  for (Index row = 0; row < cell.rows; row += height) {
+    for (Index col = 0; col < cell.cols; col += width) {
+      const Index rows = std::min(height, cell.rows - row), cols = std::min(width, cell.cols - col);
+      BlockProduct(product, cell.row + row, cell.col + col, rows, cols, space).run();
+    }
+  }
+}
+
+// A product cut along its depth. Each slice writes a plain product of its own, and `join` adds
+// those up in order.
+class Slices {
+ public:
+  Slices(const Product& whole, Index count)
+      : whole_(whole),
+        count_(count),
+        outs_(count * whole.out.rows, whole.out.cols),
+        row_sums_(count, whole.out.rows) {}
+
+  Product operator[](Index i) const {
+    const Index rows = whole_.out.rows, cols = whole_.out.cols;
+    const Index first = start(i), depth = start(i + 1) - first;
+    Product slice{matrix_of(outs_[i * rows], rows, outs_.pitch).block(0, 0, rows, cols),
+                  whole_.left.block(0, first, rows, depth),
+                  whole_.right.block(first, 0, depth, cols)};
+    if (whole_.left_row_sums) slice.left_row_sums = matrix_of(row_sums_[i], 1, rows);
+    return slice;
+  }
+
+  void join() const {
+    add_up(outs_, whole_);
+    if (whole_.left_row_sums) add_up(row_sums_, {whole_.left_row_sums, {}, {}});
+  }
+
+ private:
+  Index start(Index i) const {
+    const Index depth = whole_.left.cols;
+    return i == count_ ? depth : i * depth / count_ & -(2 * kLanes);
+  }
+
+  void add_up(const Table& terms, const Product& result) const {
+    const Index rows = result.out.rows, cols = result.out.cols;
+    parallel_for(rows, ceil_div(kMapGrain, count_ * cols), [&](Index begin, Index end) {
+      Workspace& space = Workspace::of_this_thread();
+      const Cell cell{begin, 0, end - begin, cols};
+      const Tile sums = start_sums(result, cell, space);
+      for (Index row = begin; row < end; ++row) {
+        for (Index col = 0; col < cols; col += kLanes) {
+          CompensatedSum<Vec> sum{load(sums.at(row - begin, col))};
+          for (Index i = 0; i < count_; ++i) sum.add(load(terms.at(i * rows + row, col)));
+          store(sums.at(row - begin, col), sum.total);
         }
-      });
+      }
+      finish_sums(result, cell, sums, space);
+    });
+  }
+
+  const Product& whole_;
+  const Index count_;
+  const Table outs_, row_sums_;
+};
+
+inline void multiply_on_threads(const Product& product) {
+  const bool by_dots = suits_dots(product);
+  const auto multiply_cell = by_dots ? multiply_by_dots : multiply_by_blocks;
+  const double shares = std::ceil(work_of(product) / kProductGrain);
+  if (shares <= 1) return multiply_cell(product, {0, 0, product.out.rows, product.out.cols});
+
+  const Index threads = Index(std::min<double>(thread_count(), shares));
+  const Index count = count_slices(product);
+  // With this many cells in each slice, every thread gets equally many.
+  const Index cells = threads / std::gcd(threads, count);
+  const Grid grid = (by_dots ? grid_for_dots : grid_for_blocks)(product, cells);
+  const auto slices = count > 1 ? std::make_optional<Slices>(product, count) : std::nullopt;
+  parallel_for(count * grid.size(), 1, [&](Index begin, Index end) {
+    for (Index i = begin; i < end; ++i) {
+      multiply_cell(slices ? (*slices)[i / grid.size()] : product, grid[i % grid.size()]);
+    }
+  });
+  if (slices) slices->join();
 }
 
 // A tall output of a few columns, with a column-major `left`: faster as the transposed product.
@@ -232,8 +311,7 @@ inline void multiply(const Product& product) {
       product.out.col_stride > 1 && product.out.row_stride == 1 && !is_thin(transposed);
   const bool flips =
       (is_narrow || is_column_major) && !product.left_row_sums && !suits_dots(product);
-  const Product& chosen = flips ? transposed : product;
-  (suits_dots(chosen) ? multiply_by_dots : multiply_by_blocks)(chosen);
+  multiply_on_threads(flips ? transposed : product);
 }
 
 TORCHNN_END_KERNELS

@@ -29,6 +29,13 @@ struct Product {
   bool is_plain_sum() const { return left.rows == 1 && left.col_stride == 0; }
 };
 
+// A rectangle of the output.
+struct Cell {
+  Index row, col, rows, cols;
+
+  Matrix of(const Matrix& matrix) const { return matrix.block(row, col, rows, cols); }
+};
+
 // Whether this variant can multiply bfloat16 in pairs; see pairs.h.
 constexpr bool kMayPair = TORCHNN_VECTOR_BYTES == 64 && !kIsDouble;
 
@@ -59,6 +66,27 @@ struct alignas(64) Workspace {
     return *workspace;
   }
 };
+
+// A cell's sums in the workspace, starting from the addend. A vector may be read past each row.
+inline Tile start_sums(const Product& product, const Cell& cell, Workspace& space) {
+  const Tile sums{space.sums, padded(cell.cols) + kLanes};
+  if (product.addend) {
+    gather(cell.of(product.addend), sums);
+  } else {
+    std::fill_n(sums.data, cell.rows * sums.pitch, 0);
+  }
+  return sums;
+}
+
+// Applies the activation to those sums, and stores them.
+inline void finish_sums(const Product& product, const Cell& cell, Tile sums, Workspace& space) {
+  if (product.pre_activation) scatter(sums, cell.of(product.pre_activation));
+  if (product.activation) {
+    const Tile gate = product.gate ? read(cell.of(product.gate), space.totals) : Tile{};
+    product.activation->apply_to_tile(sums, gate, cell.rows, cell.cols);
+  }
+  scatter(sums, cell.of(product.out));
+}
 
 // A part size of at most `most`, in whole `unit`s, that cuts `total` into nearly equal parts.
 constexpr Index even_part(Index total, Index most, Index unit) {

@@ -71,18 +71,29 @@ inline void carry_row(Real* total, Real* recent, Index cols) {
   }
 }
 
+// Each band has sums of its own, which cost as much as a few rows. So there are many bands only
+// where each still has many rows.
+inline Index most_bands(Index rows) {
+  constexpr Index kRowsInBand = 64;
+  Index bands = 32;
+  while (bands < 256 && rows >= 2 * bands * kRowsInBand) bands *= 2;
+  return bands;
+}
+
 // Threads take bands of slabs. The bands depend on the shape alone and their sums are added in
 // order, so the sums do not depend on the number of threads.
 TORCHNN_NOINLINE inline Table run_slabs(const Stack& x, Sums sums, const void* function,
                                         void (*call)(const void*, const Slab&)) {
-  constexpr Index kRun = 32, kMostBands = 32;  // a run of terms is added plainly
+  constexpr Index kRun = 32;  // a run of terms is added plainly
   const Index rows = x.first.rows, cols = x.first.cols, width = padded(cols);
   const Index fitting = std::clamp<Index>(kTileSize / width, 1, kRun);
   // Columns that are contiguous in memory are transposed in squares.
   const Index height = std::min(rows, x.first.col_stride == 1 ? fitting : padded(fitting));
   const Index down = ceil_div(rows, height), slabs = down * x.count;
   Index band = ceil_div(kMapGrain, height * width);
-  if (sums != Sums::none) band = std::max({band, ceil_div(slabs, kMostBands), kRun / 2 / height});
+  if (sums != Sums::none) {
+    band = std::max({band, ceil_div(slabs, most_bands(rows * x.count)), kRun / 2 / height});
+  }
   Index bands = ceil_div(slabs, band);
   if (bands > 2)
     bands = std::min(slabs, round_up(bands, 4));  // which two or four threads share evenly
@@ -106,11 +117,16 @@ TORCHNN_NOINLINE inline Table run_slabs(const Stack& x, Sums sums, const void* f
       }
     }
   });
-  for (Index b = 1; b < bands; ++b) {
-    carry_row(totals[0], totals[2 * b], both);
-    if (b + 1 == bands) break;
-    for (Index c = 0; c < both; c += kLanes) add_to(totals[2 * b + 2] + c, load(totals[2 * b] + c));
-  }
+  if (bands == 1 || !summed) return totals;
+  parallel_for(both / kLanes, ceil_div(4 * kMapGrain, bands * kLanes), [&](Index begin, Index end) {
+    const Index first = begin * kLanes, last = end * kLanes;
+    for (Index b = 1; b < bands; ++b) {
+      carry_row(totals[0] + first, totals[2 * b] + first, last - first);
+      for (Index c = first; b + 1 < bands && c < last; c += kLanes) {
+        add_to(totals[2 * b + 2] + c, load(totals[2 * b] + c));
+      }
+    }
+  });
   return totals;
 }
 

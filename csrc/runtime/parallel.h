@@ -10,6 +10,9 @@ using LoopBody = void (*)(Index begin, Index end, void* context);
 // Set at import. It releases the GIL while the loop runs.
 inline void (*run_on_threads)(Index count, Index grain, LoopBody, void* context) = nullptr;
 
+// How many threads a loop that starts here can have: inside another loop, one. Set at import.
+inline Index (*thread_count)() = [] { return Index(1); };
+
 inline void run_loop(Index count, Index grain, LoopBody body, void* context) {
   // With a grain of 1, even a single item may take long enough to be worth releasing the GIL for.
   const bool is_small = count <= grain && grain > 1;

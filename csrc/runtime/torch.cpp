@@ -33,6 +33,7 @@ struct {
 
   // Each of these may be null, and then a slower way is taken.
   Status (*parallel_for)(Index begin, Index end, Index grain, LoopBody, void* context);
+  Status (*thread_count)(std::uint32_t*);
   Status (*storage_size)(Handle, Index*), (*storage_offset)(Handle, Index*);
   Status (*empty_strided)(Index ndim, const Index* shape, const Index* strides, std::int32_t dtype,
                           std::int32_t device_type, std::int32_t device_index, Handle*);
@@ -103,8 +104,16 @@ PyObject* allocate_directly(Dtype dtype, const Index* leading, int count,
   return own(object).release().ptr();
 }
 
+bool is_inside_parallel_loop() { return !PyGILState_Check(); }
+
+Index count_torch_threads() {
+  std::uint32_t count = 1;
+  if (torch.thread_count && !is_inside_parallel_loop()) torch.thread_count(&count);
+  return count;
+}
+
 void run_on_torch_threads(Index count, Index grain, LoopBody body, void* context) {
-  if (!PyGILState_Check()) return body(0, count, context);  // already inside a parallel loop
+  if (is_inside_parallel_loop()) return body(0, count, context);
   // The C interface would reduce an exception to a status code, so it is carried around it.
   struct Task {
     LoopBody body;
@@ -152,7 +161,8 @@ void connect(py::module_ module, py::object make_template, py::object find) {
     return address != 0;
   };
   link(torch.parallel_for, "torch_parallel_for");
-  run_on_threads = run_on_torch_threads;
+  link(torch.thread_count, "torch_get_num_threads");
+  run_on_threads = run_on_torch_threads, thread_count = count_torch_threads;
 
   // An at::Tensor is one pointer, which Python shows as `_cdata`.
   const py::object probe = module.attr("empty")(1, py::arg("device") = "cpu");
