@@ -5,7 +5,94 @@
 
 TORCHNN_BEGIN_KERNELS
 
+// Softmax over a middle axis with few positions after it. A Walk's blocks would hold a group each,
+// and cost more to set up than to compute. So vectors of positions are taken where they lie.
+class SmallGroups {
+ public:
+  static bool suit(std::initializer_list<Stack> operands) {
+    const Matrix& first = operands.begin()->first;
+    const auto is_plain = [&](const Stack& stack) {
+      return stack.first.row_stride == 1 && stack.first.dtype == first.dtype;
+    };
+    // A Walk does not copy a few classes, and so catches up sooner.
+    const Index most_positions = first.cols <= kFewStreams ? kBlock / 2 - 1 : kBlock;
+    return kLanes <= first.rows && first.rows <= most_positions &&
+           first.rows * first.cols <= 8 * kTileSize &&
+           std::all_of(operands.begin(), operands.end(), is_plain);
+  }
+
+  static void forward(const Stack& logits, const Stack& probabilities) {
+    const Index classes = logits.first.cols;
+    each_vector(logits, [&](auto place, Vec* e) {
+      const auto z = place(logits), p = place(probabilities);
+      Vec largest = splat(kLowest);
+      for (Index c = 0; c < classes; ++c) largest = max(load(z[c]), largest);
+      const Vec sum =
+          sum_of(classes, [&](Index c) { return e[c] = scaled_exp(load(z[c]) - largest); });
+      const Vec factor = kExpScale / sum;
+      for (Index c = 0; c < classes; ++c) store(p[c], e[c] * factor * (1 / kExpScale));
+    });
+  }
+
+  static void backward(const Stack& upstream, const Stack& saved, const Stack& result) {
+    const Index classes = saved.first.cols;
+    each_vector(saved, [&](auto place, Vec*) {
+      const auto g = place(upstream), p = place(saved), dz = place(result);
+      const Vec dot = sum_of(classes, [&](Index c) { return load(g[c]) * load(p[c]); });
+      for (Index c = 0; c < classes; ++c) store(dz[c], load(p[c]) * (load(g[c]) - dot));
+    });
+  }
+
+ private:
+  // Where a vector of positions has each class.
+  template <class T>
+  struct Classes {
+    T* first;
+    Index stride;
+
+    TORCHNN_INLINE T* operator[](Index c) const { return first + c * stride; }
+  };
+
+  // In short runs, to limit the rounding error.
+  template <class Term>
+  TORCHNN_INLINE static Vec sum_of(Index count, const Term& term) {
+    Vec total{};
+    for (Index c = 0; c < count;) {
+      Vec run{};
+      for (const Index stop = std::min(count, c + 32); c < stop; ++c) run += term(c);
+      total += run;
+    }
+    return total;
+  }
+
+  // Calls function(place, scratch). place(stack) gives the Classes, and scratch has a Vec for each.
+  template <class Function>
+  static void each_vector(const Stack& like, const Function& function) {
+    const Index positions = like.first.rows, classes = like.first.cols;
+    parallel_for(like.count, ceil_div(kRowsGrain, positions * classes),
+                 [&](Index begin, Index end) {
+                   const std::unique_ptr<Vec[]> scratch(new Vec[classes]);
+                   with_storage(like.first.dtype, [&](auto element) {
+                     using T = decltype(element);
+                     for (Index group = begin; group < end; ++group) {
+                       for (Index done = 0; done < positions; done += kLanes) {
+                         // A group's last vector may overlap the one before it.
+                         const Index position = std::min(done, positions - kLanes);
+                         const auto place = [&](const Stack& stack) {
+                           return Classes<T>{stack.first.at<T>(position, 0) + group * stack.stride,
+                                             stack.first.col_stride};
+                         };
+                         function(place, scratch.get());
+                       }
+                     }
+                   });
+                 });
+  }
+};
+
 inline void compute_softmax(const Stack& logits, const Stack& probabilities) {
+  if (SmallGroups::suit({logits, probabilities}))
+    return SmallGroups::forward(logits, probabilities);
   const Walk walk(logits);
   const Stack input = walk.arrange(logits), output = walk.arrange(probabilities);
   walk.run(Denormals::keep, [&](const auto span) {
@@ -32,6 +119,9 @@ inline void compute_softmax(const Stack& logits, const Stack& probabilities) {
 
 inline void compute_softmax_backward(const Stack& upstream, const Stack& saved,
                                      const Stack& result) {
+  if (SmallGroups::suit({upstream, saved, result})) {
+    return SmallGroups::backward(upstream, saved, result);
+  }
   const Walk walk(saved);
   const Stack probabilities = walk.arrange(saved), grad = walk.arrange(upstream);
   const Stack grad_logits = walk.arrange(result);

@@ -36,8 +36,17 @@ def test_every_dim(device, shape, dtype):
         check_softmax(x, dim)
 
 
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("shape", [(700, 2, 16), (9, 75, 19), (2, 3, 300)], ids=str)
+def test_few_positions_after_the_classes(instruction_set, shape, dtype):
+    x = torch.randn(shape, dtype=dtype)
+    x[0, :-1, 0] = x[0, :, 1] = -INF
+    x[1, 0, -1], x[1, 0, -2], x[1, 1, -3] = NAN, INF, 1000
+    check_softmax(x.requires_grad_(), 1)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
-@pytest.mark.parametrize("shape", [(37, 5), (18, 130), (3, 70, 5)], ids=str)
+@pytest.mark.parametrize("shape", [(37, 5), (18, 130), (3, 70, 5), (3, 5, 18)], ids=str)
 def test_strides(device, shape, layout):
     x = restrided(leaf(*shape, device=device), layout)
     for dim in range(len(shape)):
