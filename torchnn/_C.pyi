@@ -12,6 +12,7 @@ from torch import Tensor
 
 is_amd: bool
 has_bfloat16: bool
+has_float16: bool
 compiler: str
 most_hidden_values: int
 

@@ -149,5 +149,6 @@ PYBIND11_MODULE(_C, module) {
   use_instruction_set("default");
   module.attr("is_amd") = this_processor().is_amd;
   module.attr("has_bfloat16") = this_processor().has_bfloat16;
+  module.attr("has_float16") = this_processor().has_float16;
   module.attr("compiler") = __VERSION__;
 }

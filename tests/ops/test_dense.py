@@ -1,4 +1,5 @@
 from itertools import product
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,7 +8,13 @@ from judge import FLOATS, LAYOUTS, NAN, assert_near, check, leaf, restrided
 from routes import limit_products
 
 from torchnn import _C
-from torchnn.core.product import ANY_PRODUCT, SMALL_PRODUCT, product_limits
+from torchnn.core.product import (
+    ANY_PRODUCT,
+    SMALL_PRODUCT,
+    SMALL_PRODUCT_ON_APPLE,
+    Processor,
+    product_limits,
+)
 from torchnn.functional import dense
 
 # Rows, inputs, outputs: dot products, ragged panels, several blocks each way, both ways to split.
@@ -103,20 +110,39 @@ def test_bits_do_not_depend_on_threads(instruction_set, monkeypatch, shape, dtyp
     torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    ("processor", "ours"),
-    [
-        (("avx2", True, False), FLOATS),
-        (("avx512", True, True), FLOATS),
-        (("avx2", False, False), [torch.bfloat16, torch.float16]),
-        (("avx512", False, True), []),
-        (("default", False, False), []),
-    ],
-    ids=["Zen 3", "Zen 4", "Intel Core", "Sapphire Rapids", "Arm"],
-)
-def test_who_takes_large_products(processor, ours):
-    expected = {dtype: ANY_PRODUCT if dtype in ours else SMALL_PRODUCT for dtype in FLOATS}
-    assert product_limits(*processor) == expected
+ANY, SMALL, TINY = ANY_PRODUCT, SMALL_PRODUCT, SMALL_PRODUCT_ON_APPLE
+NATIVE_HALVES = {"has_bfloat16": True, "has_float16": True}
+# The largest product that is ours in float32 and float64, in bfloat16, and in float16.
+PROCESSORS = {
+    "Zen 3": (Processor("avx2", is_amd=True), ANY, ANY, ANY),
+    "Zen 4": (Processor("avx512", is_amd=True, has_bfloat16=True), ANY, ANY, ANY),
+    "Piledriver": (Processor("default", is_amd=True), SMALL, ANY, ANY),
+    "Nehalem": (Processor("default"), SMALL, ANY, ANY),
+    "Alder Lake": (Processor("avx2"), SMALL, ANY, ANY),
+    "Ice Lake": (Processor("avx512"), SMALL, ANY, ANY),
+    "Cooper Lake": (Processor("avx512", has_bfloat16=True), SMALL, SMALL, ANY),
+    "Sapphire Rapids": (Processor("avx512", **NATIVE_HALVES), SMALL, SMALL, SMALL),
+    "Graviton 2": (Processor("default"), SMALL, ANY, ANY),
+    "Graviton 3": (Processor("default", has_bfloat16=True), SMALL, SMALL, ANY),
+    "Apple M1": (Processor("default", is_apple=True), TINY, ANY, ANY),
+}
+
+
+@pytest.mark.parametrize("name", PROCESSORS)
+def test_who_takes_large_products(name):
+    processor, full, bfloat16, float16 = PROCESSORS[name]
+    assert product_limits(processor) == dict(zip(FLOATS, [full, full, bfloat16, float16]))
+
+
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="asks Linux")
+def test_the_processors_features_are_found():
+    words = set(Path("/proc/cpuinfo").read_text().split())
+    found = _C.supported_instruction_sets()
+    assert ("avx2" in found) == (words >= {"avx2", "fma", "f16c"})
+    assert ("avx512" in found) == (words >= {"avx512f", "avx512bw", "avx512dq", "avx512vl"})
+    assert _C.is_amd == ("AuthenticAMD" in words)
+    assert _C.has_bfloat16 == bool(words & {"avx512_bf16", "bf16"})
+    assert _C.has_float16 == ("avx512_fp16" in words)
 
 
 def test_a_weight_with_its_own_linear_is_obeyed():
