@@ -196,26 +196,25 @@ class BlockProduct {
   Matrix right_;
 };
 
-inline Index widest_block(const Product& product) {
-  return kBlockCols * (is_shallow(product) || reads_in_place(product) ? kWidening : 1);
-}
-
+// A cell's cost counts multiply-adds for each step of the depth.
 inline Grid grid_for_blocks(const Product& product, Index most) {
-  // Each block packs its part of `right` and fetches its part of `left`, at the price of about this
-  // many multiply-adds an element. A shallow product pays more for a row, as it starts a run of
-  // stores.
-  const double col_price = 16, row_price = is_shallow(product) ? 1024 : 16;
-  const Index widest = widest_block(product);
-  return {product.out, kPanelRows, kPanelCols, most, [=](Index rows, Index cols) {
-            return double(rows) * cols + col_price * cols * ceil_div(rows, kBlockRows) +
-                   row_price * rows * ceil_div(cols, widest);
-          }};
+  // Each block packs its part of `right` and fetches its part of `left`, at this price an element.
+  constexpr double kCopyPrice = 16;
+  // A shallow product is bound by its stores, and slow where two threads' stores meet in a row.
+  const double row_price = is_shallow(product) ? 8192. / (product.left.cols + 8) : 0;
+  const auto cost = [&](Index rows, Index cols) {
+    const Index packed = cols * ceil_div(rows, kBlockRows);
+    const Index fetched = is_shallow(product) ? 0 : rows * ceil_div(cols, kBlockCols);
+    return double(rows) * cols + kCopyPrice * (packed + fetched) + row_price * rows;
+  };
+  return {product.out, kPanelRows, kPanelCols, most, cost};
 }
 
 inline void multiply_by_blocks(const Product& product, const Cell& cell) {
   Workspace& space = Workspace::of_this_thread();
   const Index height = even_part(cell.rows, kBlockRows, kStripRows);
-  const Index width = even_part(cell.cols, widest_block(product), kPanelCols);
+  const bool is_wide = is_shallow(product) || reads_in_place(product);
+  const Index width = even_part(cell.cols, kBlockCols * (is_wide ? kWidening : 1), kPanelCols);
   for (Index row = 0; row < cell.rows; row += height) {
     for (Index col = 0; col < cell.cols; col += width) {
       const Index rows = std::min(height, cell.rows - row), cols = std::min(width, cell.cols - col);
