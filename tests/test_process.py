@@ -61,7 +61,9 @@ def test_an_unknown_instruction_set_is_refused():
 
 
 def test_an_unbuilt_extension_says_what_to_do(tmp_path):
-    shutil.copytree(ROOT / "torchnn", tmp_path / "torchnn", ignore=shutil.ignore_patterns("*.so"))
+    shutil.copytree(
+        ROOT / "torchnn", tmp_path / "torchnn", ignore=shutil.ignore_patterns("*.so", "*.pyd")
+    )
     code = """
         import sys
         sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in str(finder)]

@@ -220,7 +220,7 @@ struct MapLoops<Function, std::index_sequence<kOutput...>, std::index_sequence<k
       // stored, in case an output is also an input.
       Results tail{};
       if (is_ragged) tail = Results{function(load(in[kInput] + last)...)};
-      TORCHNN_PRAGMA(GCC unroll 4)
+      TORCHNN_PRAGMA(GCC unroll 2)
       for (Index col = 0; col <= last; col += kLanes) {
         const Results results{function(load_streaming(in[kInput] + col)...)};
         (store(out[kOutput] + col, results[kOutput]), ...);

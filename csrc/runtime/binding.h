@@ -131,11 +131,18 @@ struct Export {
 bool add_export(const Export& kernel);
 bool add_constant(const char* name, Index value);
 
-// All variants share one caller, so only the default variant compiles it.
+// All variants share one caller, so only one compiles it: one that setup.py optimizes fully.
+#ifdef __x86_64__
+constexpr int kVectorBytesOfCaller = 32;
+#else
+constexpr int kVectorBytesOfCaller = 16;
+#endif
+
 template <int kVectorBytes, bool kIsDouble, class Result, class... Arguments>
 bool add_kernel(const char* name, Result (*kernel)(Arguments...)) {
   Caller caller = nullptr;
-  if constexpr (kVectorBytes == 16 && !kIsDouble) caller = call<Result, Arguments...>;
+  if constexpr (kVectorBytes == kVectorBytesOfCaller && !kIsDouble)
+    caller = call<Result, Arguments...>;
   return add_export({name, kVectorBytes, kIsDouble, reinterpret_cast<Function>(kernel), caller});
 }
 

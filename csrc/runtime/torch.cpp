@@ -188,8 +188,9 @@ void connect(py::module_ module, py::object make_template, py::object find) {
     torch.dtypes[dtype] = {keep(module.attr(name)), constant(std::string("dtype_") + name)};
   }
   // THPVariable_Wrap(const at::TensorBase&) is outside the stable interface. Its mangled name holds
-  // its signature, so if it changes it is not found.
-  link(torch.wrap, "_Z16THPVariable_WrapRKN2at10TensorBaseE");
+  // its signature, so if it changes it is not found. The second name is Windows'.
+  can_allocate &= link(torch.wrap, "_Z16THPVariable_WrapRKN2at10TensorBaseE") ||
+                  link(torch.wrap, "?THPVariable_Wrap@@YAPEAU_object@@AEBVTensorBase@at@@@Z");
   if (!can_allocate) torch.wrap = nullptr;
 }
 

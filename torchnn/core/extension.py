@@ -2,8 +2,10 @@
 
 import ctypes
 import os
+import sys
 from functools import lru_cache, partial
 from math import prod
+from typing import Any
 
 import torch
 
@@ -17,12 +19,20 @@ except ModuleNotFoundError as error:
 
 _INSTRUCTION_SETS = ("avx512", "avx2", "default")
 
-# A search for a symbol here goes on through the libraries that torch links to, wherever they lie.
-_libtorch = ctypes.CDLL(torch._C.__file__)
+# A search for a symbol goes on through the libraries that a library links to, wherever they lie.
+# On Windows it does not, but there a library that is loaded can be found by its name.
+_LIBRARIES = (
+    ["torch_cpu.dll", "torch_python.dll"] if sys.platform == "win32" else [torch._C.__file__]
+)
+_libraries = [ctypes.CDLL(name) for name in _LIBRARIES]
+
+
+def _find(symbol: str) -> Any:
+    return next((getattr(each, symbol) for each in _libraries if hasattr(each, symbol)), None)
 
 
 def _address_of(symbol: str) -> int:
-    return ctypes.cast(getattr(_libtorch, symbol, 0), ctypes.c_void_p).value or 0
+    return ctypes.cast(_find(symbol), ctypes.c_void_p).value or 0
 
 
 def _choose_instruction_set() -> str:
@@ -48,7 +58,7 @@ def _survive_forks() -> None:
     Our kernels start those threads in programs where torch alone would not. So the threads are
     stopped before a fork, and each process starts its own when it next needs them.
     """
-    if pause := getattr(_libtorch, "omp_pause_resource_all", None):
+    if pause := _find("omp_pause_resource_all"):
         omp_pause_soft = 1
         os.register_at_fork(before=partial(pause, omp_pause_soft))
     else:  # OpenMP before 5.0. DataLoader does the same in its workers.
@@ -69,4 +79,5 @@ if torch.__version__ < "2.10.0.dev":
     raise ImportError(f"torchnn needs torch 2.10 or later, and found {torch.__version__}")
 _C.connect(torch, _template, _address_of)
 _C.use_instruction_set(_choose_instruction_set())
-_survive_forks()
+if hasattr(os, "register_at_fork"):
+    _survive_forks()
