@@ -2,10 +2,10 @@
 
 import argparse
 
-import matplotlib.pyplot as plt
 import numpy as np
 import torch
 from matplotlib.colors import ListedColormap
+from matplotlib.figure import Figure
 from nnfs.datasets import spiral_data
 from torch import Tensor
 from tqdm import trange
@@ -20,7 +20,8 @@ def spirals(points_a_class: int) -> tuple[Tensor, Tensor]:
 
 
 def draw(model: torch.nn.Module, x: Tensor, labels: Tensor, losses: list[float], path: str) -> None:
-    figure, (regions, curve) = plt.subplots(1, 2, figsize=(11, 5), layout="constrained")
+    figure = Figure(figsize=(11, 5), layout="constrained")
+    regions, curve = figure.subplots(1, 2)
     axis, colors = torch.linspace(-1.1, 1.1, 400), ListedColormap(["C0", "C1", "C2"])
     grid = torch.stack(torch.meshgrid(axis, axis, indexing="xy"), -1)
     regions.pcolormesh(axis, axis, model(grid).argmax(-1), cmap=colors, vmin=0, vmax=2, alpha=0.25)
