@@ -1,6 +1,7 @@
 """What is measured: each op beside its peers, and the suites of shapes."""
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from functools import partial
 from itertools import pairwise
 from math import prod
@@ -62,6 +63,9 @@ def _peers(
         leaf.requires_grad_()
     peers = {"module": partial(build, ours), "ours compiled": partial(build, ours, True)}
     peers |= {"function": partial(build, function)} if function else {}
+    if isinstance(twin, nn.Module):
+        shared = {id(parameter): parameter for parameter in twin.parameters()}
+        peers["converted"] = lambda: build(torchnn.convert(deepcopy(twin, shared)))
     return peers | {"eager": partial(build, twin), "compiled": partial(build, twin, True)}
 
 
