@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
-from math import prod
+from math import log, prod
 from typing import Any
 
 import steps
@@ -12,6 +12,7 @@ import torch.nn.functional as T
 import transformer_steps
 from harness import Case, Step, inference_step, training_step
 from torch import Tensor, bfloat16, float16, float32, float64, nn
+from torch.utils.checkpoint import checkpoint
 
 import torchnn
 import torchnn.functional as F
@@ -310,6 +311,83 @@ def head(
     return Case(_name(shape, dtype, kind, layout), peers, dtype, flops=flops)
 
 
+def _in_chunks(rows_to_loss: Callable[..., Tensor], size: int, *rows: Tensor) -> Tensor:
+    """How PyTorch bounds the logits' memory: chunks of rows, each under checkpointing."""
+    chunks = zip(*[tensor.split(size) for tensor in rows])
+    return torch.cat([checkpoint(rows_to_loss, *chunk, use_reentrant=False) for chunk in chunks])
+
+
+def _output_layer(shape: Sequence[int], dtype: torch.dtype, device: str) -> tuple[Tensor, Tensor]:
+    rows, features, classes = shape
+    weight = _random((classes, features), dtype, device) / features**0.5
+    return _random((rows, features), dtype, device), weight
+
+
+def log_probs(
+    shape: Sequence[int], dtype: torch.dtype = float32, kind: str = "", *, device: str
+) -> Case:
+    """`kind` may name "entropy", and a "frozen" weight. Each row has an upstream of its own."""
+    has_entropy, is_frozen = "entropy" in kind, "frozen" in kind
+
+    def peers() -> Peers:
+        x, weight = _output_layer(shape, dtype, device)
+        labels = torch.randint(shape[2], shape[:1], device=device)
+
+        def ours(x: Tensor, labels: Tensor) -> Tensor:
+            results = F.dense_log_probs(x, weight, labels, return_entropy=has_entropy)
+            return results[0] + results[1] if has_entropy else results
+
+        def twin(x: Tensor, labels: Tensor) -> Tensor:
+            log_p = T.linear(x, weight).log_softmax(1)
+            picked = log_p.gather(1, labels[:, None])[:, 0]
+            return picked - (log_p.exp() * log_p).sum(1) if has_entropy else picked
+
+        leaves = [x] if is_frozen else [x, weight]
+        chunked = partial(_in_chunks, twin, 512, x, labels)
+        result = _peers(ours, None, twin, (x, labels), leaves)
+        return result | {"chunked 512": partial(training_step, chunked, leaves)}
+
+    return Case(
+        _name(shape, dtype, kind), peers, dtype, flops=(4 if is_frozen else 6) * prod(shape)
+    )
+
+
+def divergence(
+    shape: Sequence[int], dtype: torch.dtype = float32, beta: float = 0, *, device: str
+) -> Case:
+    """The teacher is as wide as the student."""
+
+    def peers() -> Peers:
+        (x, weight), (teacher_x, teacher_weight) = (
+            _output_layer(shape, dtype, device) for _ in range(2)
+        )
+
+        def kl(log_p: Tensor, log_q: Tensor) -> Tensor:
+            return T.kl_div(log_q, log_p, reduction="none", log_target=True).sum(1)
+
+        def by_row(x: Tensor, teacher_x: Tensor) -> Tensor:
+            s = T.linear(x, weight).log_softmax(1)
+            t = T.linear(teacher_x, teacher_weight).log_softmax(1)
+            if beta in (0, 1):
+                return kl(s, t) if beta else kl(t, s)
+            m = torch.logaddexp(t + log(beta), s + log(1 - beta))
+            return beta * kl(t, m) + (1 - beta) * kl(s, m)
+
+        def chunked() -> Tensor:
+            return _in_chunks(by_row, 512, x, teacher_x).mean()
+
+        result = _peers(
+            lambda x, t: F.dense_kl_divergence(x, weight, t, teacher_weight, beta=beta),
+            None,
+            lambda x, t: by_row(x, t).mean(),
+            (x, teacher_x),
+            [x, weight],
+        )
+        return result | {"chunked 512": partial(training_step, chunked, [x, weight])}
+
+    return Case(_name(shape, dtype, f"β = {beta}"), peers, dtype, flops=8 * prod(shape))
+
+
 LOSS_SHAPES = [
     (512, 32_000),
     (2048, 50_257),
@@ -330,6 +408,7 @@ NETWORKS = [
     (333, (517, 389, 259, 31)),
 ]
 HEADS = [(2048, 768, 50_257), (512, 896, 151_936), (8192, 256, 8000)]
+SMALL_HEADS = [(32, 64, 10), (256, 128, 100), (1024, 512, 1000)]
 
 
 def attention(
@@ -357,9 +436,14 @@ def suites(device: str) -> dict[str, list[Case]]:
 
     if device != "cpu":
         shapes = [(8192, 32_000), (8192, 128_256), (8192, 50_257)]
+        heads = [(8192, 4096, 128_256), (32_768, 2048, 128_256), (8192, 768, 50_257)]
         return {
             "loss": each(loss, [(s, dtype) for s in shapes for dtype in (bfloat16, float32)]),
-            "head": each(head, [((8192, 4096, 128_256), bfloat16)]),
+            "loss-small": each(loss, [((256, 10),), ((1024, 1000),), ((8, 21, 128, 128),)]),
+            "head": each(head, [(shape, bfloat16) for shape in heads]),
+            "head-small": each(head, [((256, 128, 100),), ((1024, 768, 32_000), bfloat16)]),
+            "log-probs": each(log_probs, [(shape, bfloat16, "entropy") for shape in heads[::2]]),
+            "divergence": each(divergence, [(heads[0], bfloat16), (heads[2], bfloat16, 0.5)]),
         }
     odd = [(389, 30_011), (3001, 137), (50_021, 7), (5, 19, 97, 131)]
     sizes = [(317, 317), (1024, 1024), (4096, 4096)]
@@ -417,11 +501,21 @@ def suites(device: str) -> dict[str, list[Case]]:
             [(shape,) for shape in HEADS]
             + [(HEADS[2], float32, kind) for kind in ("half ignored", "none")],
         ),
+        "log-probs": each(
+            log_probs,
+            [(HEADS[0], float32, kind) for kind in ("", "entropy", "frozen")]
+            + [(shape, float32, "entropy") for shape in [(1111, 320, 30_011), *SMALL_HEADS]],
+        ),
+        "divergence": each(
+            divergence,
+            [(HEADS[0], float32, beta) for beta in (0, 0.5)]
+            + [(shape, float32, 1) for shape in [(1111, 320, 30_011), *SMALL_HEADS]],
+        ),
         "head-bfloat16": each(head, [(shape, bfloat16) for shape in HEADS]),
         "tenfold": each(
             loss, [((5120, 32_000),), ((655_360, 10),), ((3, 10_000_000),), ((5_000_000, 2),)]
         )
         + each(unary, [("softmax", (5120, 32_000)), ("relu", (40_960, 4096))])
         + each(network, [(10_240, (1024, 1024, 1024, 100)), (3000, (2, 64, 3))]),
-        "head-small": each(head, [((32, 64, 10),), ((256, 128, 100),), ((1024, 512, 1000),)]),
+        "head-small": each(head, [(shape,) for shape in SMALL_HEADS]),
     }

@@ -9,6 +9,8 @@ from routes import ALWAYS_FUSED, fuse_heads, take_route
 import torchnn
 from torchnn import _C
 from torchnn.core import product
+from torchnn.core.multiply import multiply
+from torchnn.heads import plan
 
 # Parallel workers inherit this. Their idle threads would otherwise spin on each other's cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -65,6 +67,24 @@ def heads_fused(monkeypatch):
 def head_route(request, monkeypatch):
     if request.param == "fused":
         fuse_heads(monkeypatch)
+
+
+@pytest.fixture
+def chunks_of(monkeypatch):
+    return lambda rows: monkeypatch.setattr(plan, "chunk_rows", lambda x, n, *_: min(rows, n) or 1)
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """The multiply-adds of each product that the chunks ask for."""
+    seen, direct = [], multiply.direct
+
+    def counting(out, left, right, addend):
+        seen.append(out.numel() * left.shape[1])
+        return direct(out, left, right, addend)
+
+    monkeypatch.setattr(multiply, "direct", counting)
+    return seen
 
 
 @pytest.fixture(params=ROUTES)

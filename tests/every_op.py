@@ -26,15 +26,51 @@ class Formula(nn.Module):
 
 
 class HeadFormula(nn.Module):
-    def __init__(self, head, **options):
+    def __init__(self, head, logit_scale=1.0, **options):
         super().__init__()
+        self.logit_scale = deepcopy(logit_scale)
         self.linear, self.options = nn.Linear(5, 4), options
         self.load_state_dict(head.state_dict())
 
     def forward(self, x, target):
-        return judge.dense_cross_entropy(
-            x, self.linear.weight, target, self.linear.bias, **self.options
-        )
+        options = self.options | {"logit_scale": self.logit_scale}
+        return judge.dense_cross_entropy(x, self.linear.weight, target, self.linear.bias, **options)
+
+
+class Policy(nn.Module):
+    """Log-probabilities and entropies."""
+
+    def __init__(self, **options):
+        super().__init__()
+        self.linear, self.options, self.is_ours = nn.Linear(5, 4), options, True
+
+    def forward(self, x, target):
+        weight, bias = self.linear.weight, self.linear.bias
+        if not self.is_ours:
+            return judge.dense_log_probs(x, weight, target, bias, **self.options)
+        options = self.options | {"linear_bias": bias, "return_entropy": True}
+        return torch.stack(torchnn.functional.dense_log_probs(x, weight, target, **options), -1)
+
+
+class Student(nn.Module):
+    """Its teacher sees a class of each row, and none of those that are ignored."""
+
+    def __init__(self, **options):
+        super().__init__()
+        self.linear, self.options, self.is_ours = nn.Linear(5, 4), options, True
+        self.register_buffer("teacher", torch.randn(4, 3))
+
+    def forward(self, x, labels):
+        teacher = torch.stack([labels, labels - 1, labels % 2], -1).to(self.teacher), self.teacher
+        options = self.options | {"linear_bias": self.linear.bias, "mask": labels >= 0}
+        functions = torchnn.functional if self.is_ours else judge
+        return functions.dense_kl_divergence(x, self.linear.weight, *teacher, **options)
+
+
+def with_formula(module, make_inputs):
+    twin = deepcopy(module)
+    twin.is_ours = False
+    return module, twin, make_inputs
 
 
 class Attention(nn.Module):
@@ -191,9 +227,21 @@ OPS = {
     ),
     "head": lambda: head(labelled),
     "head, soft": lambda: head(partial(soft, classes=4), reduction="none", **EXTRAS),
+    "head of log-probabilities": lambda: with_formula(
+        Policy(logit_scale=0.7, softcap=2.0), labelled
+    ),
 }
 # Heads this small run as Dense and then the loss. The `op` fixture fuses these copies.
 OPS |= {f"{name}, fused": make for name, make in OPS.items() if name.startswith("head")}
+OPS |= {
+    "head, learned scale, fused": lambda: head(
+        labelled, logit_scale=nn.Parameter(torch.tensor(0.7))
+    ),
+    "head of a student, fused": lambda: with_formula(Student(temperature=2.0), labelled),
+    "head of a student, mixed, fused": lambda: with_formula(
+        Student(beta=0.3, reduction="none"), labelled
+    ),
+}
 
 
 def only(*prefixes):

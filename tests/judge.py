@@ -55,6 +55,53 @@ def dense_cross_entropy(x, linear_weight, target, linear_bias=None, weight=None,
     return cross_entropy(logits.movedim(-1, classes), target, weight, **options)
 
 
+def logits_for_a_loss(x, weight, bias):
+    """Autocast computes its losses in float32."""
+    logits = T.linear(x, weight, bias)
+    return logits.float() if torch.is_autocast_enabled(x.device.type) else logits
+
+
+def dense_log_probs(
+    x, linear_weight, target, linear_bias=None, *, ignore_index=-100, logit_scale=1.0, softcap=None
+):
+    """The log-probabilities and the entropies, stacked on a last dimension."""
+    z = logits_for_a_loss(x, linear_weight, linear_bias) * logit_scale
+    log_p = (softcap * torch.tanh(z / softcap) if softcap else z).log_softmax(-1)
+    kept = (target != ignore_index).unsqueeze(-1)
+    picked = log_p.gather(-1, target.long().unsqueeze(-1) * kept)
+    entropy = -(log_p.exp() * log_p).sum(-1, keepdim=True)
+    return torch.where(kept, torch.cat([picked, entropy], -1), 0)
+
+
+def dense_kl_divergence(
+    x,
+    linear_weight,
+    teacher_x,
+    teacher_weight,
+    linear_bias=None,
+    teacher_bias=None,
+    mask=None,
+    *,
+    temperature=1.0,
+    beta=0.0,
+    reduction="mean",
+):
+    def kl(log_p, log_q):
+        return (log_p.exp() * (log_p - log_q)).sum(-1)
+
+    s = logits_for_a_loss(x, linear_weight, linear_bias)
+    t = logits_for_a_loss(teacher_x, teacher_weight, teacher_bias).detach()
+    s, t = (s / temperature).log_softmax(-1), (t / temperature).log_softmax(-1)
+    if beta in (0, 1):
+        losses = kl(s, t) if beta else kl(t, s)
+    else:
+        m = torch.stack([t + math.log(beta), s + math.log1p(-beta)]).logsumexp(0)
+        losses = beta * kl(t, m) + (1 - beta) * kl(s, m)
+    mask = torch.ones_like(losses, dtype=torch.bool) if mask is None else mask.bool()
+    losses = torch.where(mask, losses, 0)
+    return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / mask.sum()}[reduction]
+
+
 def categorical_cross_entropy(p, target, reduction="mean", eps=1e-7):
     log = p.contiguous().clamp(eps, 1 - eps).log()
     if target.dim() < p.dim():

@@ -41,7 +41,6 @@ def take_route(route, monkeypatch):
         _C.use_instruction_set(route)
     elif route != "library":
         fuse_heads(monkeypatch)
-        monkeypatch.setattr(_C, "softmax_cross_entropy_with_gradient", decline)
         for kernel in KERNELS:
             is_triton = route == "triton" and kernel.has_triton
             monkeypatch.setattr(kernel, "cpu", kernel.triton() if is_triton else decline)

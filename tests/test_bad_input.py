@@ -31,7 +31,7 @@ TYPE_ERRORS = {
     "linear_weight is torch.float16, but": lambda: F.dense_cross_entropy(X, W.half(), Y),
     "label_smoothing must be a number, got str": lambda: loss(X, Y, label_smoothing="0.1"),
     "z_loss must be a number, got list": lambda: loss(X, Y, z_loss=[0.1]),
-    "logit_scale must be a number, got Tensor": lambda: loss(X, Y, logit_scale=torch.tensor(2.0)),
+    "softcap must be a number, got Tensor": lambda: loss(X, Y, softcap=torch.tensor(2.0)),
     "ignore_index must be an integer, got float": lambda: loss(X, Y, ignore_index=-100.0),
     "dim must be an integer, got NoneType": lambda: torchnn.Softmax(None),
     "in_features must be an integer, got float": lambda: torchnn.Dense(2.0, 3),

@@ -30,6 +30,8 @@ def test_the_table_has_every_function(plain_device, heads_fused, monkeypatch):
     nodes = [op.ours(*op.args).grad_fn for op in ops]
     # Attention hands out a copy where its twin lets the result be changed.
     nodes = [n.next_functions[0][0] if n.name() == "CloneBackward0" else n for n in nodes]
+    nodes = [n.next_functions[0][0] if n.name() == "StackBackward0" else n for n in nodes]
+    nodes = [n.next_functions[0][0] if n.name() == "ViewBackward0" else n for n in nodes]
     seen = {node.name().removesuffix("Backward") for node in nodes}
     assert seen >= set(torchnn.ops.__all__) - {
         "Function",

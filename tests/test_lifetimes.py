@@ -76,7 +76,8 @@ def in_flat_buffer(tensor):
     return torch.cat([tensor.new_zeros(64), tensor.flatten()])[64:].view(tensor.shape)
 
 
-@all_but("relu in place")  # where an op of torch's reads the input first
+# In these an op of torch's reads an input first.
+@all_but("relu in place", "head of a student, fused", "head of a student, mixed, fused")
 @pytest.mark.parametrize("release", [free, shrink])
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
 def test_a_released_argument_is_refused(op, release, mode):

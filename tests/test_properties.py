@@ -47,10 +47,9 @@ def test_softmax_cross_entropy(data, options):
 @given(st.data(), options)
 def test_dense_cross_entropy(head_route, monkeypatch, data, options):
     case = Case(data)
-    rows, classes, features = *case.shape()[:2], case.draw(sizes)
-    x = case.tensor(rows, features)
-    linear_weight = case.tensor(classes, features, values=lambda s: torch.randn(s) / features**0.5)
-    target, bias = case.target(torch.empty(rows, classes)), case.pick([None, case.tensor(classes)])
+    rows, classes = case.shape()[:2]
+    x, linear_weight, bias = layer(case, rows, classes)
+    target = case.target(torch.empty(rows, classes))
 
     def ours(x, linear_weight, target, bias, weight):
         return F.dense_cross_entropy(
@@ -70,6 +69,47 @@ def test_dense_cross_entropy(head_route, monkeypatch, data, options):
         roundings=3,
         cancels=True,
     )
+
+
+def layer(case, rows, classes):
+    features = case.draw(sizes)
+    weight = case.tensor(classes, features, values=lambda s: torch.randn(s) / features**0.5)
+    return case.tensor(rows, features), weight, case.pick([None, case.tensor(classes)])
+
+
+@given(st.data(), options)
+def test_dense_log_probs(head_route, monkeypatch, data, options):
+    case = Case(data)
+    rows, classes = case.shape()[:2]
+    x, weight, bias = layer(case, rows, classes)
+    labels = torch.randint(-1, classes, (rows,))
+    options = {name: options[name] for name in options.keys() & {"logit_scale", "softcap"}}
+
+    def ours(x, weight, labels, bias):
+        more = {"linear_bias": bias, "ignore_index": -1, "return_entropy": True}
+        return torch.stack(F.dense_log_probs(x, weight, labels, **more, **options), -1)
+
+    oracle = partial(judge.dense_log_probs, ignore_index=-1, **options)
+    monkeypatch.setattr(plan, "CHUNK_BYTES", case.pick([2000, 50_000, 1 << 26]))
+    check(ours, oracle, x, weight, labels, bias, roundings=3, cancels=True)
+
+
+@given(st.data(), st.sampled_from(REDUCTIONS), st.sampled_from([0, 0.1, 0.5, 0.9, 1]))
+def test_dense_kl_divergence(monkeypatch, data, reduction, beta):
+    case = Case(data)
+    rows, classes = case.shape()[:2]
+    x, weight, bias = layer(case, rows, classes)
+    teacher = [t if t is None else t.detach() for t in layer(case, rows, classes)]
+    mask = case.pick([None, torch.rand(rows) < 0.7])
+    options = {"temperature": case.pick([0.5, 1, 3]), "beta": beta, "reduction": reduction}
+
+    def ours(x, weight, teacher_x, teacher_weight, bias, teacher_bias, mask):
+        more = {"linear_bias": bias, "teacher_bias": teacher_bias, "mask": mask}
+        return F.dense_kl_divergence(x, weight, teacher_x, teacher_weight, **more, **options)
+
+    oracle = partial(judge.dense_kl_divergence, **options)
+    monkeypatch.setattr(plan, "CHUNK_BYTES", case.pick([2000, 50_000, 1 << 26]))
+    check(ours, oracle, x, weight, *teacher[:2], bias, teacher[2], mask, roundings=3, cancels=True)
 
 
 @given(st.data())
@@ -146,7 +186,7 @@ def test_arguments_at_random_give_a_result_or_a_clear_error(data):
     counts = {"dense": 3, "dense_cross_entropy": 3, "softmax_cross_entropy": 2, "accuracy": 2}
     counts |= {"squared_error": 2, "categorical_cross_entropy": 2}
     counts |= {"absolute_error": 2, "huber_error": 2, "sigmoid_cross_entropy": 3, "batch_norm": 5}
-    counts |= {"scaled_dot_product_attention": 4}
+    counts |= {"scaled_dot_product_attention": 4, "dense_log_probs": 3, "dense_kl_divergence": 4}
     name = data.draw(st.sampled_from(F.__all__))
     args = [anything() for _ in range(counts.get(name, 1))]
     if name in ("layer_norm", "rms_norm"):

@@ -1,5 +1,6 @@
 """What the Triton kernels must do beyond the cases that they share with the C++ kernel."""
 
+import json
 import os
 
 import pytest
@@ -10,6 +11,11 @@ from routes import take_route
 import torchnn
 from torchnn.functional import softmax_cross_entropy
 
+# For each element of bfloat16. An H100 can issue about 21 in the time that it takes to move one,
+# and the kernels move an element once or twice, the entropy's backward three times, and the
+# divergence five times.
+MOST_INSTRUCTIONS = {"plain": 21, "smoothed": 21, "capped": 42, "entropy": 63, "divergence": 105}
+
 
 @pytest.mark.triton
 @pytest.mark.parametrize("capability", [80, 90])
@@ -18,7 +24,12 @@ def test_kernels_compile_for_gpus(capability, tmp_path):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = ROOT / "tests" / "compile_triton.py"
     printed = python(script, capability, env=env | {"TRITON_CACHE_DIR": str(tmp_path)})
-    assert printed.count("compiled loss_forward") == printed.count("compiled loss_backward") > 10
+    report = json.loads(printed)
+    assert report["variants"] > 20
+    assert report["measured"].keys() == (MOST_INSTRUCTIONS.keys() if capability == 90 else set())
+    for name, kernels in report["measured"].items():
+        assert all(kernel["has_vector_loads"] for kernel in kernels)
+        assert all(5 < kernel["instructions"] < MOST_INSTRUCTIONS[name] for kernel in kernels)
 
 
 @pytest.mark.triton

@@ -9,6 +9,8 @@ from torchnn.ops.batch_norm import batch_norm
 from torchnn.ops.categorical_cross_entropy import categorical_cross_entropy
 from torchnn.ops.dense import dense
 from torchnn.ops.dense_cross_entropy import dense_cross_entropy
+from torchnn.ops.dense_kl_divergence import dense_kl_divergence
+from torchnn.ops.dense_log_probs import dense_log_probs
 from torchnn.ops.dropout import dropout
 from torchnn.ops.gelu import gelu
 from torchnn.ops.huber_error import huber_error
@@ -32,6 +34,8 @@ __all__ = [
     "categorical_cross_entropy",
     "dense",
     "dense_cross_entropy",
+    "dense_kl_divergence",
+    "dense_log_probs",
     "dropout",
     "gelu",
     "huber_error",

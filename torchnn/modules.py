@@ -5,6 +5,8 @@ An activation's `fuses_as` is the name by which `Sequential` fuses it, and its t
 Where options decide that name, it is a function of the layer, which gives "" if none fits.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.fx import wrap
@@ -252,10 +254,9 @@ class _SoftmaxLoss(nn.Module):
     ignore_index: int
     reduction: str
     label_smoothing: float
-    # Defaults for modules that were pickled without these attributes.
-    logit_scale = 1.0
-    softcap: float | None = None
-    z_loss = 0.0
+    logit_scale: float | Tensor
+    softcap: float | None
+    z_loss: float
 
     def __init__(
         self,
@@ -264,7 +265,7 @@ class _SoftmaxLoss(nn.Module):
         ignore_index: int = -100,
         reduction: str = "mean",
         label_smoothing: float = 0.0,
-        logit_scale: float = 1.0,
+        logit_scale: float | Tensor = 1.0,
         softcap: float | None = None,
         z_loss: float = 0.0,
     ) -> None:
@@ -274,6 +275,13 @@ class _SoftmaxLoss(nn.Module):
         self.ignore_index, self.reduction = ignore_index, reduction
         self.label_smoothing, self.logit_scale = label_smoothing, logit_scale
         self.softcap, self.z_loss = softcap, z_loss
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The first format lacks these options. As class attributes they would hide a parameter."""
+        super().__setstate__(state)
+        for name, default in ("logit_scale", 1.0), ("softcap", None), ("z_loss", 0.0):
+            if not hasattr(self, name):
+                setattr(self, name, default)
 
     def _options(self) -> LossOptions:
         return loss_options(
@@ -312,7 +320,7 @@ class DenseCrossEntropy(_SoftmaxLoss):
         ignore_index: int = -100,
         reduction: str = "mean",
         label_smoothing: float = 0.0,
-        logit_scale: float = 1.0,
+        logit_scale: float | Tensor = 1.0,
         softcap: float | None = None,
         z_loss: float = 0.0,
         device: Device = None,

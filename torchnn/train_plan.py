@@ -155,6 +155,8 @@ class Plan:
                 options = loss_options(criterion.ignore_index, "sum", criterion.label_smoothing)
             elif name == "softmax_cross_entropy":
                 options = criterion._options()
+                if type(options.logit_scale) is not float:
+                    raise TypeError("logit_scale is a tensor")
             elif name == "huber_error":
                 number = check_delta(criterion.delta)
             elif name == "categorical_cross_entropy":

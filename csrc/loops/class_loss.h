@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "../runtime/labels.h"
+#include "../simd/math.h"
 #include "../simd/sum.h"
 #include "reduction.h"
 #include "rows.h"
@@ -243,11 +244,46 @@ class ClassLoss {
     with([=](auto at) { return at.per_class(target_scale) * at(t) + at.per_class(smoothing); });
   }
 
+  // Ignored positions get exact zeros, whatever the tile holds for them.
+  template <class Part>
+  static void put_gradient(const Part window, const Labels& labels, const Tile out,
+                           const Stack& grad_logits) {
+    if (labels.kept_count < window.block.size) {
+      window.each([&](auto at) { at.set(out, at(labels.kept) != 0 ? at(out) : Vec{}); });
+    }
+    window.put(out, grad_logits);
+  }
+
+  // ---- logit_scale and softcap: z = softcap tanh(logit_scale x / softcap).
+
+  template <class Part>
+  Tile fetch_logits(const Part window, Real* scratch) const {
+    const Tile x = window.fetch(logits_, scratch);
+    if (!transforms_logits_) return x;
+    const Tile z = window.tile_in(scratch);
+    const Real cap = Real(operands_.softcap);
+    const Real scale = Real(operands_.logit_scale / (cap ? operands_.softcap : 1));
+    window.each([=](auto at) { at.set(z, cap ? cap * fast_tanh(scale * at(x)) : scale * at(x)); });
+    return z;
+  }
+
+  // Multiplies the gradient by dz/dx.
+  template <class Part>
+  void apply_slope(const Part window, Tile z, Tile grad) const {
+    const Real scale = Real(operands_.logit_scale);
+    const Real inverse_cap = Real(operands_.softcap ? 1 / operands_.softcap : 0);
+    window.each([=](auto at) {
+      const Vec t = inverse_cap ? at(z) * inverse_cap : Vec{};
+      at.set(grad, at(grad) * scale * (1 - t * t));
+    });
+  }
+
   const LossOperands& operands_;
   const Denormals denormals_;
   const Walk walk_;
   const Stack logits_, target_, losses_;
   const bool has_labels_;
+  const bool transforms_logits_ = operands_.transforms_logits();
 
  private:
   struct Subtotal {

@@ -230,40 +230,6 @@ class SoftmaxLoss : public ClassLoss {
     if (has_labels_) subtract_at_labels(window, labels, out, upstream);
   }
 
-  // Ignored positions get exact zeros, whatever the tile holds for them.
-  template <class Part>
-  static void put_gradient(const Part window, const Labels& labels, const Tile out,
-                           const Stack& grad_logits) {
-    if (labels.kept_count < window.block.size) {
-      window.each([&](auto at) { at.set(out, at(labels.kept) != 0 ? at(out) : Vec{}); });
-    }
-    window.put(out, grad_logits);
-  }
-
-  // ---- logit_scale and softcap: z = softcap tanh(logit_scale x / softcap).
-
-  template <class Part>
-  Tile fetch_logits(const Part window, Real* scratch) const {
-    const Tile x = window.fetch(logits_, scratch);
-    if (!transforms_logits_) return x;
-    const Tile z = window.tile_in(scratch);
-    const Real cap = Real(operands_.softcap);
-    const Real scale = Real(operands_.logit_scale / (cap ? operands_.softcap : 1));
-    window.each([=](auto at) { at.set(z, cap ? cap * fast_tanh(scale * at(x)) : scale * at(x)); });
-    return z;
-  }
-
-  // Multiplies the gradient by dz/dx.
-  template <class Part>
-  void apply_slope(const Part window, Tile z, Tile grad) const {
-    const Real scale = Real(operands_.logit_scale);
-    const Real inverse_cap = Real(operands_.softcap ? 1 / operands_.softcap : 0);
-    window.each([=](auto at) {
-      const Vec t = inverse_cap ? at(z) * inverse_cap : Vec{};
-      at.set(grad, at(grad) * scale * (1 - t * t));
-    });
-  }
-
   // ---- The statistics.
 
   Stack saved(Index statistic) const {
@@ -280,7 +246,6 @@ class SoftmaxLoss : public ClassLoss {
   Real& saved_divisor() const { return *statistics_.at<Real>(0, statistics_.cols - 1); }
 
   const Matrix statistics_;
-  const bool transforms_logits_ = operands_.transforms_logits();
   const Real z_loss_ = Real(operands_.z_loss);
 };
 

@@ -11,17 +11,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchnn
-from torchnn.core.multiply import multiply
 from torchnn.core.product import ANY_PRODUCT
 from torchnn.functional import dense_cross_entropy
 from torchnn.heads import plan
 
 EVERYTHING = {"label_smoothing": 0.1, "logit_scale": 1.5, "softcap": 4.0, "z_loss": 0.02}
-
-
-@pytest.fixture
-def chunks_of(monkeypatch):
-    return lambda rows: monkeypatch.setattr(plan, "chunk_rows", lambda x, n, *_: min(rows, n) or 1)
 
 
 def ours(x, linear_weight, target, linear_bias=None, weight=None, **options):
@@ -118,19 +112,6 @@ def test_ignored_rows_count_for_nothing(head_route, device, monkeypatch, counts_
     torch.testing.assert_close(got, expected)
 
 
-@pytest.fixture
-def products(monkeypatch):
-    """The multiply-adds of each product that the chunks ask for."""
-    seen, direct = [], multiply.direct
-
-    def counting(out, left, right, addend):
-        seen.append(out.numel() * left.shape[1])
-        return direct(out, left, right, addend)
-
-    monkeypatch.setattr(multiply, "direct", counting)
-    return seen
-
-
 def test_work_is_only_what_was_asked_for(heads_fused, products):
     x, linear_weight, labels, _ = operands((200,), 90, 2000)
 
@@ -144,6 +125,7 @@ def test_work_is_only_what_was_asked_for(heads_fused, products):
     assert count(x, linear_weight, labels) == 3
     assert count(x, linear_weight, labels, reduction="none") == 4
     assert count(x, linear_weight.detach(), labels) == 2
+    assert count(x, linear_weight.detach(), labels, reduction="none") == 2
     assert count(x, linear_weight, labels.masked_fill(torch.arange(200) < 100, -100)) == 1.5
     with torch.no_grad():
         assert count(x, linear_weight, labels) == 1

@@ -108,19 +108,19 @@ def same_shape(input: Tensor, target: Tensor) -> None:
         )
 
 
-def layers(input: Tensor, *parameters: Any, prefix: str = "") -> Sequence[Any]:
+def layers(input: Tensor, *parameters: Any, name: str = "input", prefix: str = "") -> Sequence[Any]:
     """An input and each Dense layer's weight and bias, in the dtype that autocast wants."""
-    floating("input", input)
+    floating(name, input)
     if input.dim() == 0:
-        raise ValueError("input must have shape (..., features), got a scalar")
+        raise ValueError(f"{name} must have shape (..., features), got a scalar")
     dtype = autocast_dtype(input)
     input = cast(input, dtype) if dtype else input
 
-    def parameter(name: str, tensor: Tensor) -> Tensor:
-        beside(prefix + name, tensor, input)
+    def parameter(kind: str, tensor: Tensor) -> Tensor:
+        beside(prefix + kind, tensor, input)
         tensor = cast(tensor, dtype) if dtype else tensor
         if tensor.dtype is not input.dtype:
-            raise TypeError(f"{prefix}{name} is {tensor.dtype}, but input is {input.dtype}")
+            raise TypeError(f"{prefix}{kind} is {tensor.dtype}, but {name} is {input.dtype}")
         return tensor
 
     width = input.shape[-1]
@@ -129,7 +129,7 @@ def layers(input: Tensor, *parameters: Any, prefix: str = "") -> Sequence[Any]:
         weight = parameter("weight", weight)
         if weight.dim() != 2 or weight.shape[1] != width:
             raise ValueError(
-                f"{prefix}weight must have shape (outputs, {width}) for input with {width} "
+                f"{prefix}weight must have shape (outputs, {width}) for {name} with {width} "
                 f"features, got {tuple(weight.shape)}"
             )
         width = weight.shape[0]

@@ -88,17 +88,25 @@ class Kernel(Generic[P, R]):
         result = self.cpu(*args)
         return self._without_cpp(*args) if result is NotImplemented else result
 
+    def native(self, *args: P.args, **_: P.kwargs) -> R:
+        """As `direct`, but gives NotImplemented where that would take the formula."""
+        result = self.cpu(*args)
+        return self._on_device(args) if result is NotImplemented else result
+
     def triton(self) -> Route:
         """The function of the formula's name, in the file of the op's name."""
         op = self.formula.__module__.rpartition(".")[2]
         return getattr(import_module(f"torchnn.triton.{op}"), self.formula.__name__)
 
     def _without_cpp(self, *args: Any) -> R:
-        result = NotImplemented
-        if all(map(holds_values, _tensors(args))):
-            use_triton = self.has_triton and args[0].is_cuda and triton_works()
-            result = self.triton()(*args) if use_triton else self.device(*args)
+        result = self._on_device(args)
         return self.formula(*args) if result is NotImplemented else result  # type: ignore[call-arg]
+
+    def _on_device(self, args: Sequence[Any]) -> R:
+        if not all(map(holds_values, _tensors(args))):
+            return NotImplemented
+        use_triton = self.has_triton and args[0].is_cuda and triton_works()
+        return self.triton()(*args) if use_triton else self.device(*args)
 
     def _for_watcher(self, args: Sequence[object]) -> Route:
         if self.op is None or is_grad_enabled() or is_transformed() or is_recording_for_export():

@@ -18,10 +18,19 @@ def multiply(out: Tensor, left: Tensor, right: Tensor, addend: Tensor | None) ->
         if addend is None:
             return torch.mm(left, right, out=out)
         return torch.addmm(addend, left, right, out=out)
+    if out.is_cuda and _cublas_widens(left):
+        if addend is None:
+            return torch.mm(left, right, out_dtype=out.dtype, out=out)
+        return torch.addmm(addend, left, right, out_dtype=out.dtype, out=out)
     rows = max(1, WIDENED_BLOCK["cpu" if out.is_cpu else "accelerator"] // out.shape[1])
-    # cuBLAS can give its float32 sums unrounded.
-    unrounded = {"out_dtype": torch.float32} if out.is_cuda else {}
     for out_block, left_block in zip(out.split(rows), left.split(rows)):
         write = out_block.copy_ if addend is None else out_block.add_
-        write(torch.mm(left_block, right, **unrounded))  # type: ignore[call-overload]
+        write(torch.mm(left_block, right))
     return out
+
+
+def _cublas_widens(factor: Tensor) -> bool:
+    """Whether torch lets cuBLAS write its float32 sums unrounded."""
+    if factor.dtype is torch.float16:
+        return not torch.backends.cuda.matmul.allow_fp16_accumulation
+    return torch.cuda.get_device_capability(factor.device)[0] >= 8

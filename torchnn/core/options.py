@@ -3,13 +3,18 @@
 from functools import lru_cache
 from numbers import Real
 from operator import index
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
 
 
 class LossOptions(NamedTuple):
-    """Checked options, as the Functions and kernels take them. A `softcap` of 0 is off."""
+    """Checked options, as the Functions and kernels take them. A `softcap` of 0 is off.
+
+    A user's `logit_scale` may be a tensor, which `split_scale` takes out for the Functions.
+    """
 
     ignore_index: int = -100
     reduction: str = "mean"
@@ -20,6 +25,9 @@ class LossOptions(NamedTuple):
 
     def with_reduction(self, reduction: str) -> "LossOptions":
         return LossOptions(self[0], reduction, *self[2:])
+
+    def split_scale(self) -> tuple["LossOptions", Tensor]:
+        return LossOptions(*self[:3], 1.0, *self[4:]), cast(Tensor, self.logit_scale)
 
     def has_no_extras(self) -> bool:
         """Whether the options that PyTorch lacks are all off."""
@@ -63,6 +71,13 @@ def check_probability(name: str, value: float) -> float:
     return value
 
 
+def check_positive(name: str, value: float) -> float:
+    value = as_number(name, value)
+    if not 1 / LARGEST <= value <= LARGEST:
+        raise ValueError(f"{name} must be positive (1e-30 to 1e30), got {value}")
+    return value
+
+
 def check_eps(eps: float) -> float:
     eps = as_number("eps", eps)
     if not 1 / LARGEST <= eps < 0.5:
@@ -85,9 +100,7 @@ def _checked(
     logit_scale = as_number("logit_scale", logit_scale)
     if not -LARGEST <= logit_scale <= LARGEST:
         raise ValueError(f"logit_scale must be finite, within ±1e30, got {logit_scale}")
-    cap = 0.0 if softcap is None else as_number("softcap", softcap)
-    if softcap is not None and not 1 / LARGEST <= cap <= LARGEST:
-        raise ValueError(f"softcap must be positive (1e-30 to 1e30) or None, got {softcap}")
+    cap = 0.0 if softcap is None else check_positive("softcap", softcap)
     z_loss = as_number("z_loss", z_loss)
     if not 0 <= z_loss <= LARGEST:
         raise ValueError(f"z_loss must be between 0 and 1e30, got {z_loss}")
@@ -101,11 +114,14 @@ def loss_options(
     ignore_index: int,
     reduction: str,
     label_smoothing: float,
-    logit_scale: float = 1.0,
+    logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
 ) -> LossOptions:
     """Checks the options as a user gave them."""
+    if type(logit_scale) is not float and isinstance(logit_scale, Tensor | Proxy):
+        options = loss_options(ignore_index, reduction, label_smoothing, 1.0, softcap, z_loss)
+        return LossOptions(*options[:3], cast(float, logit_scale), *options[4:])
     given = ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss
     if is_dynamo_compiling():
         return _checked(*given)

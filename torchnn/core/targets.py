@@ -42,6 +42,8 @@ def first_where(is_wrong: Tensor, values: Tensor) -> tuple[int, float] | None:
 def check_labels(labels: Tensor, classes: int, ignore_index: int) -> None:
     if not is_watched() and _C.check_labels(labels, classes, ignore_index) is not NotImplemented:
         return
+    if labels.is_cuda:  # the kernels assert it there
+        return
     is_stray = ((labels < 0) | (labels >= classes)) & (labels != ignore_index)
     if found := first_where(is_stray, labels):
         raise IndexError(

@@ -12,11 +12,12 @@ from torch import Tensor
 from torchnn.core.dtypes import COMPUTE_DTYPE
 from torchnn.core.kernel import Grads
 from torchnn.core.multiply import multiply
-from torchnn.heads.plan import Plan
+from torchnn.heads.plan import CUDA_ROW_ALIGNMENT, Plan, logits_dtype
 
+Rows = slice | Tensor
 # The plug-in. It gets a chunk's logits, which it may overwrite, and which rows they belong to. It
 # stores its own results for those rows, and returns the logits' gradient, or None if unneeded.
-ChunkLoss = Callable[[Tensor, slice | Tensor], Tensor | None]
+ChunkLoss = Callable[[Tensor, Rows], Tensor | None]
 
 
 def run_chunks(
@@ -29,7 +30,7 @@ def run_chunks(
 ) -> Grads:
     """The gradients of x, the weight and the bias that `needs` asks for."""
     wide, classes = COMPUTE_DTYPE[x.dtype], weight.shape[0]
-    buffer = x.new_empty(plan.chunk_rows, classes, dtype=plan.logits_dtype)
+    buffer = logits_buffer(x, weight, plan)
     allocate_rows = x.new_empty if plan.kept is None else x.new_zeros
     grad_x = allocate_rows(x.shape, dtype=plan.grad_input_dtype) if needs[0] else None
     # These two are summed over the chunks in full precision, so that rounding does not pile up.
@@ -43,7 +44,7 @@ def run_chunks(
         part = x[rows] if isinstance(rows, slice) else x.index_select(0, rows)
         if plan.mask is not None:
             part = torch.where(plan.mask[rows].unsqueeze(1), part, 0)
-        grad = loss(multiply.direct(buffer[: stop - start], part, weight.t(), bias), rows)
+        grad = loss(logits_of(buffer, part, weight, bias), rows)
         if grad is None:
             continue
         if grad_x is not None and isinstance(rows, slice):
@@ -57,6 +58,26 @@ def run_chunks(
         if grad_bias is not None:
             _add_rows(grad_bias, grad)
     return grad_x, grad_weight, grad_bias
+
+
+def empty_grads(x: Tensor, weight: Tensor, needs: Sequence[bool]) -> Grads:
+    """The shapes and dtypes of what `run_chunks` gives."""
+    wide = COMPUTE_DTYPE[x.dtype]
+    return (
+        x.new_empty(x.shape) if needs[0] else None,
+        x.new_empty(weight.shape, dtype=wide) if needs[1] else None,
+        x.new_empty(weight.shape[0], dtype=wide) if needs[2] else None,
+    )
+
+
+def logits_buffer(x: Tensor, weight: Tensor, plan: Plan) -> Tensor:
+    classes = weight.shape[0]
+    pitch = classes + (-classes % CUDA_ROW_ALIGNMENT if x.is_cuda else 0)
+    return x.new_empty(plan.chunk_rows, pitch, dtype=logits_dtype(x))[:, :classes]
+
+
+def logits_of(buffer: Tensor, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return multiply.direct(buffer[: len(rows)], rows, weight.t(), bias)
 
 
 def _add_rows(total: Tensor, rows: Tensor) -> None:

@@ -3,6 +3,7 @@
 Every threshold that is the heads' own stands here, with its reason.
 """
 
+from collections.abc import Sequence
 from math import isfinite
 from typing import NamedTuple
 
@@ -22,6 +23,10 @@ from torchnn.heads.class_shard import ClassShard
 CHUNK_BYTES = 56 << 20
 CUDA_CHUNK_BYTES = 1 << 30
 
+# On a GPU a chunk's rows start this many elements apart or a multiple of it. cuBLAS has its fast
+# kernels only for aligned rows, which those of a vocabulary such as 50,257 are not.
+CUDA_ROW_ALIGNMENT = 64
+
 # A small head computes up to this share of ignored rows, rather than pay for going in chunks.
 TOLERATED_IGNORED_SHARE = 1 / 8
 
@@ -35,7 +40,6 @@ class Plan(NamedTuple):
     mask: Tensor | None  # if given, all rows are computed, and those that are False are zeroed
     row_count: int  # to compute
     chunk_rows: int
-    logits_dtype: torch.dtype
     grad_input_dtype: torch.dtype
 
 
@@ -49,13 +53,15 @@ def is_faster_unfused(x: Tensor, weight: Tensor, ignored: int) -> bool:
     return not ignored or _computes_ignored(x, weight, ignored, TOLERATED_IGNORED_SHARE * rows)
 
 
-def gradients_go_early(x: Tensor, reduction: str) -> bool:
-    """Whether to compute the gradients in the forward pass, while each chunk's logits exist."""
+def gradients_go_early(x: Tensor, reduction: str, needs: Sequence[bool]) -> bool:
+    """Whether to compute the gradients of x, W and b in forward, while the logits exist."""
     rows, features = x.shape
+    has_few_rows = type(rows) is int and rows < FEWEST_ROWS_PER_FEATURE * features
     return (
-        reduction != "none"  # the upstream must be one number, to be multiplied in later
+        # The upstream is multiplied in later, so for a sum over the rows it must be one number.
+        (reduction != "none" or not (needs[1] or needs[2]))
         and x.dtype is not torch.float16  # its gradients underflow without the loss scale
-        and not (type(rows) is int and rows < FEWEST_ROWS_PER_FEATURE * features)
+        and not (needs[1] and has_few_rows)
         and not has_saved_tensor_hooks()  # checkpointing or offloading is trying to hold less
     )
 
@@ -64,9 +70,9 @@ def plan_chunks(
     x: Tensor,
     weight: Tensor,
     mask: Tensor | None,
-    buffers: int,
-    needs_weight: bool,
-    shard: ClassShard | None,
+    needs_weight: bool = False,
+    buffers: int = 1,
+    shard: ClassShard | None = None,
 ) -> Plan:
     """`mask` marks the rows that count. A chunk holds `buffers` tensors the size of its logits."""
     wide, kept = COMPUTE_DTYPE[x.dtype], None
@@ -78,16 +84,19 @@ def plan_chunks(
             kept = None
     count = len(x if kept is None else kept)
 
-    has_wide_logits = x.is_cpu and product.limits[x.dtype] == product.ANY_PRODUCT
-    logits_dtype = wide if has_wide_logits else x.dtype
     if shard is None:
-        size = chunk_rows(
-            x, count, buffers * len(weight), logits_dtype.itemsize, needs_weight and weight.nbytes
-        )
-        return Plan(kept, mask, count, size, logits_dtype, x.dtype)
+        width, itemsize = buffers * len(weight), logits_dtype(x).itemsize
+        size = chunk_rows(x, count, width, itemsize, needs_weight and weight.nbytes)
+        return Plan(kept, mask, count, size, x.dtype)
     # The input's gradient is one term of a sum over the ranks, so it is not rounded yet.
     size = chunk_rows(x, count, buffers * shard.widest, wide.itemsize, 0)
-    return Plan(kept, mask, count, size, logits_dtype, wide)
+    return Plan(kept, mask, count, size, wide)
+
+
+def logits_dtype(x: Tensor) -> torch.dtype:
+    """Our kernel gives half-precision factors' product unrounded, and at no cost."""
+    is_ours = x.is_cpu and product.limits[x.dtype] == product.ANY_PRODUCT
+    return COMPUTE_DTYPE[x.dtype] if is_ours else x.dtype
 
 
 def chunk_rows(x: Tensor, rows: int, width: int, itemsize: int, weight_grad_bytes: int) -> int:

@@ -12,6 +12,8 @@ from torchnn.ops.batch_norm import BatchNormFunction
 from torchnn.ops.categorical_cross_entropy import CategoricalCrossEntropyFunction
 from torchnn.ops.dense import DenseFunction
 from torchnn.ops.dense_cross_entropy import DenseCrossEntropyFunction
+from torchnn.ops.dense_kl_divergence import DenseKLDivergenceFunction
+from torchnn.ops.dense_log_probs import DenseLogProbsFunction
 from torchnn.ops.dropout import DropoutFunction
 from torchnn.ops.gelu import GELUFunction, GELUTanhFunction
 from torchnn.ops.huber_error import HuberErrorFunction
@@ -36,6 +38,8 @@ __all__ = [
     "CategoricalCrossEntropyFunction",
     "DenseCrossEntropyFunction",
     "DenseFunction",
+    "DenseKLDivergenceFunction",
+    "DenseLogProbsFunction",
     "DropoutFunction",
     "Function",
     "GELUFunction",

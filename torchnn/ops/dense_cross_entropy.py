@@ -16,33 +16,18 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torchnn.core import checks, targets
-from torchnn.core.autocast import no_autocast
 from torchnn.core.checks import as_rows
-from torchnn.core.dtypes import COMPUTE_DTYPE, computable_with, widen
+from torchnn.core.dtypes import COMPUTE_DTYPE, computable_with
 from torchnn.core.extension import _C
 from torchnn.core.function import Function
-from torchnn.core.internals import (
-    TRACING_TENSORS,
-    is_transformed,
-    is_watched,
-    retains_graph,
-    wanted_grads,
-)
-from torchnn.core.kernel import Grads, Route, always, holds_values, kernel
+from torchnn.core.internals import is_watched, wanted_grads
+from torchnn.core.kernel import Grads, Route, always, kernel
 from torchnn.core.options import DEFAULT_OPTIONS, LossOptions, loss_options
 from torchnn.core.run import run
-from torchnn.core.transforms import Tape
-from torchnn.heads import plan
+from torchnn.heads import driver, gradients, plan
 from torchnn.heads.class_shard import ClassShard
-from torchnn.heads.driver import run_chunks
-from torchnn.ops.dense import (
-    DenseFunction,
-    WideDenseFunction,
-    dense,
-    dense_backward,
-    dense_forward,
-    dense_jvp,
-)
+from torchnn.ops.dense import dense
+from torchnn.ops.scale import scaled_layer
 from torchnn.ops.softmax_cross_entropy import (
     KEEP_NOTHING,
     KEEP_STATISTICS,
@@ -53,6 +38,7 @@ from torchnn.ops.softmax_cross_entropy import (
     softmax_cross_entropy_backward,
     softmax_cross_entropy_forward,
 )
+from torchnn.ops.whole_layer import WholeLayer, unrounded_dense, without_ignored_rows
 
 # The loss, the predictions, and the gradients of x, W and b.
 Results = Sequence[Any]
@@ -68,11 +54,9 @@ class Head(NamedTuple):
     weight: Tensor | None
 
 
-def _without_ignored_rows(x: Tensor, target: Tensor, options: LossOptions) -> Tensor:
-    """Zeroes them, so that a NaN in one does not reach the weight's gradient."""
-    if target.ndim == x.ndim:
-        return x
-    return torch.where((target != options.ignore_index).unsqueeze(-1), x, 0)
+def _kept(x: Tensor, target: Tensor, options: LossOptions) -> Tensor | None:
+    """Which labels are not ignored, or None for probabilities."""
+    return None if target.ndim == x.ndim else target != options.ignore_index
 
 
 def _predict(
@@ -89,14 +73,9 @@ def _predict(
 # ---- The formula, which holds the logits whole.
 
 
-def _formula(head: Head, options: LossOptions) -> tuple[Tensor, Tensor, Tensor, LossFormula]:
-    """x with its ignored rows zeroed and W, both in full precision, the logits, and their loss."""
-    x, linear_weight, linear_bias, target, weight = head
-    x, linear_weight = widen(_without_ignored_rows(x, target, options)), widen(linear_weight)
-    linear_bias = None if linear_bias is None else widen(linear_bias)
-    with no_autocast(x):
-        logits = dense_forward.formula(x, linear_weight, linear_bias)
-    return x, linear_weight, logits, LossFormula(logits, target, weight, options)
+def _formula(head: Head, options: LossOptions) -> tuple[WholeLayer, LossFormula]:
+    layer = WholeLayer(*head[:3], _kept(head.x, head.target, options))
+    return layer, LossFormula(layer.logits, head.target, head.weight, options)
 
 
 # ---- In chunks.
@@ -124,7 +103,7 @@ def _in_chunks(
     forward: Route = softmax_cross_entropy_forward.direct if shard is None else loss_of_shard
     keep = KEEP_STATISTICS if True in needs else KEEP_NOTHING
 
-    def loss_of_chunk(logits: Tensor, at: slice | Tensor) -> Tensor | None:
+    def loss_of_chunk(logits: Tensor, at: driver.Rows) -> Tensor | None:
         chunk = logits, target[at] if has_labels else computable_with(target[at], wide), weight
         if predictions is not None:
             predictions[at] = _predict(logits, chunk[1], options, shard)
@@ -136,9 +115,11 @@ def _in_chunks(
             upstream[at], *chunk, unreduced, statistics, True, place
         )
 
-    mask = target != options.ignore_index if has_labels else None
-    chunks = plan.plan_chunks(x, linear_weight, mask, target.ndim, needs[1], shard)
-    grads = run_chunks(x, linear_weight, linear_bias, loss_of_chunk, chunks, needs)
+    mask = _kept(x, target, options)
+    if grad is not None and grad.dim():  # rows with no upstream add nothing to the gradients
+        mask = grad != 0 if mask is None else mask & (grad != 0)
+    chunks = plan.plan_chunks(x, linear_weight, mask, needs[1], target.ndim, shard)
+    grads = driver.run_chunks(x, linear_weight, linear_bias, loss_of_chunk, chunks, needs)
     return targets.reduce(losses, options.reduction, divisor), predictions, *grads
 
 
@@ -153,14 +134,9 @@ def _empty_results(
     predicts: bool,
     needs: Sequence[bool],
 ) -> Results:
-    wide = COMPUTE_DTYPE[x.dtype]
-    return (
-        targets.empty_loss(x, options.reduction),
-        x.new_empty(x.shape[0], dtype=torch.int64) if predicts else None,
-        x.new_empty(x.shape) if needs[0] else None,
-        x.new_empty(linear_weight.shape, dtype=wide) if needs[1] else None,
-        x.new_empty(linear_weight.shape[0], dtype=wide) if needs[2] else None,
-    )
+    predictions = x.new_empty(x.shape[0], dtype=torch.int64) if predicts else None
+    grads = driver.empty_grads(x, linear_weight, needs)
+    return targets.empty_loss(x, options.reduction), predictions, *grads
 
 
 @kernel(device=_in_chunks, shapes=_empty_results, is_opaque=always)
@@ -175,16 +151,14 @@ def dense_cross_entropy_pass(
     predicts: bool,
     needs: Sequence[bool],
 ) -> Results:
-    """A `grad` of None is an upstream of 1."""
-    head = Head(x, linear_weight, linear_bias, target, weight)
-    x, linear_weight, logits, formula = _formula(head, options)
+    """A `grad` of None is an upstream of 1. With one for each row, only the gradients count."""
+    layer, formula = _formula(Head(x, linear_weight, linear_bias, target, weight), options)
     loss = formula.loss()
     grads: Grads = (None, None, None)
     if any(needs):
-        grad_logits = formula.grad_logits(torch.ones_like(loss) if grad is None else grad)
-        with no_autocast(x):
-            grads = dense_backward.formula(grad_logits, x, linear_weight, needs)
-    return loss, _predict(logits, target, options) if predicts else None, *grads
+        upstream = torch.ones_like(loss) if grad is None else grad
+        grads = layer.grads(formula.grad_logits(upstream), needs)
+    return loss, _predict(layer.logits, target, options) if predicts else None, *grads
 
 
 def _run_pass(
@@ -223,39 +197,29 @@ class DenseCrossEntropyFunction(Function):
         predicts: bool = False,
         shard: ClassShard | None = None,
     ) -> Outcome:
-        head, needs = Head(x, linear_weight, linear_bias, target, weight), ctx.needs_input_grad[:3]
-        # A transform differentiates backward itself, and so has no use for early gradients.
-        is_early = True in needs and not isinstance(ctx, Tape)
-        is_early = is_early and plan.gradients_go_early(x, options.reduction)
-        needs = needs if is_early else (False,) * 3
+        head = Head(x, linear_weight, linear_bias, target, weight)
+        needs = gradients.early_needs(ctx, x, options.reduction)
         loss, predictions, *grads = _run_pass(head, None, options, predicts, needs, shard)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*head)
-        ctx.options, ctx.predicts, ctx.shard = options, predicts, shard
-        ctx.early_grads = grads if is_early else None
-        ctx.kept = target != options.ignore_index if is_early and target.ndim == 1 else None
+        ctx.options, ctx.predicts, ctx.shard, ctx.early_grads = options, predicts, shard, None
+        if True in needs:
+            ctx.early_grads = gradients.EarlyGrads(grads, _kept(x, target, options), x.dtype)
         return (loss, predictions) if predicts else loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: None) -> Grads:
-        needs = (*wanted_grads(ctx), False)
-        is_early = ctx.early_grads is not None and _can_scale_in_place(grad)
-        # Unpacking checks for changes in place, which cannot harm gradients that are already done.
-        head: Any = None if is_early and not any(needs[3:]) else Head(*ctx.saved_tensors)
-        if not is_early:
+        needs, grads = (*wanted_grads(ctx), False), gradients.take_early(ctx, grad)
+        if grads is not None and not any(needs[3:]):
+            # Unpacking would check for changes in place, which cannot harm finished gradients.
+            return *grads, None, None, None, None, None
+        head = Head(*ctx.saved_tensors)
+        if grads is None:
             grads = _run_pass(head, grad, ctx.options, False, needs[:3], ctx.shard)[2:]
-        elif retains_graph():
-            grads = _scaled(
-                [g if g is None else g.clone() for g in ctx.early_grads], grad, ctx.kept
-            )
-        else:
-            grads = _scaled(ctx.early_grads, grad, ctx.kept)
-        if not retains_graph():
-            ctx.early_grads = None
 
         grad_target = grad_weight = None
         if needs[3] or needs[4]:
-            formula = _formula(head, ctx.options)[3]
+            formula = _formula(head, ctx.options)[1]
             grad_target = formula.grad_target(grad) if needs[3] else None
             grad_weight = formula.grad_weight(grad) if needs[4] else None
         return *grads, grad_target, grad_weight, None, None, None
@@ -270,28 +234,10 @@ class DenseCrossEntropyFunction(Function):
         weight_dot: Tensor | None = None,
         *_: None,
     ) -> Tensor | tuple[Tensor, None]:
-        x, linear_weight, _logits, formula = _formula(Head(*ctx.saved_tensors), ctx.options)
-        dots = (t if t is None else widen(t) for t in (x_dot, linear_weight_dot, linear_bias_dot))
-        with no_autocast(x):
-            logits_dot = dense_jvp(x, linear_weight, *dots)  # type: ignore[arg-type]
+        layer, formula = _formula(Head(*ctx.saved_tensors), ctx.options)
+        logits_dot = layer.tangent(x_dot, linear_weight_dot, linear_bias_dot)
         tangent = formula.tangent(logits_dot, target_dot, weight_dot)
         return (tangent, None) if ctx.predicts else tangent
-
-
-def _can_scale_in_place(grad: Tensor) -> bool:
-    if torch.is_grad_enabled() or is_transformed():
-        return False
-    return torch.compiler.is_compiling() or type(grad) in TRACING_TENSORS or holds_values(grad)
-
-
-def _scaled(grads: Grads, grad: Tensor, kept: Tensor | None) -> Grads:
-    """Multiplies, in place, gradients that were computed for an upstream of 1."""
-    if grad.is_cpu and not is_watched() and grad.item() == 1:
-        return grads
-    scales = [grad] * 3
-    if kept is not None:  # what is zero because rows were ignored stays zero, even under a NaN
-        scales = [torch.where(k, grad, 0) for k in (kept.unsqueeze(1), kept.any(), kept.any())]
-    return [None if early is None else early.mul_(scale) for early, scale in zip(grads, scales)]
 
 
 # ---- The function.
@@ -307,7 +253,7 @@ def dense_cross_entropy(
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
-    logit_scale: float = 1.0,
+    logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
     return_predictions: bool = False,
@@ -332,6 +278,9 @@ def checked_head(
     predicts: bool,
 ) -> Outcome:
     """The same, for options that have been checked."""
+    if type(options.logit_scale) is not float:
+        options, scale = options.split_scale()
+        input, linear_bias = scaled_layer(input, linear_bias, scale)
     head, predicts = (input, linear_weight, linear_bias, target, weight), bool(predicts)
     is_usual = weight is None and checks.are_layers(input, linear_weight, linear_bias)
     if is_usual and _C.are_rows_and_labels(input, target):
@@ -362,7 +311,7 @@ def through_logits(
     checks.real("target", target)
     if target.shape == input.shape[:-1] and not target.is_floating_point():
         target = target.long()
-        input = _without_ignored_rows(input, target, options)
+        input = without_ignored_rows(input, target != options.ignore_index)
     logits = layer(input)
     class_dim = min(1, logits.dim() - 1)
     by_class = target.movedim(-1, class_dim) if target.shape == logits.shape else target
@@ -416,22 +365,15 @@ def _head_of_rows(
     has_labels, classes = target.ndim == 1, linear_weight.shape[0]
     ignored = is_plain and has_labels and _C.check_labels(target, classes, options.ignore_index)
     if is_plain and not predicts and plan.is_faster_unfused(x, linear_weight, ignored):
-        layer = DenseFunction if x.itemsize > 2 else WideDenseFunction
-        logits = layer.apply_directly(x, linear_weight, linear_bias)
+        logits = unrounded_dense(x, linear_weight, linear_bias)
         target = target if has_labels else computable_with(target, x.dtype)
         loss = SoftmaxCrossEntropyFunction.apply_directly(logits, target, weight, options)
-        return loss if layer is DenseFunction else targets.rounded(loss, x)
+        return loss if x.itemsize > 2 else targets.rounded(loss, x)
 
     head = Head(x, linear_weight, linear_bias, target, weight)
-    is_tracked = not is_watched() and checks.is_tracked(*head)
-    if is_tracked and not plan.gradients_go_early(x, options.reduction):
-        # Backward will compute the logits again. Separate layers would let a user change the bias
-        # before then, and either factor if the other is frozen, so it gets copies of those.
-        head = Head(
-            x if linear_weight.requires_grad else x.clone(),
-            linear_weight if x.requires_grad else linear_weight.clone(),
-            None if linear_bias is None else linear_bias.clone(),
-            *head[3:],
-        )
+    if not is_watched() and checks.is_tracked(*head):
+        # The gradients of probabilities and of class weights are never early.
+        reduction = None if checks.is_tracked(*head[3:]) else options.reduction
+        head = Head(*gradients.safe_to_recompute(*head[:3], reduction), *head[3:])
     result = run(DenseCrossEntropyFunction, *head, options, predicts, shard)
     return (targets.rounded(result[0], x), result[1]) if predicts else targets.rounded(result, x)

@@ -27,6 +27,7 @@ from torchnn.core.options import DEFAULT_OPTIONS, LossOptions, loss_options
 from torchnn.core.run import run
 from torchnn.core.target_weights import TargetWeights, weigh
 from torchnn.heads.class_shard import ClassShard
+from torchnn.ops.scale import scaled
 from torchnn.ops.softmax import subtract_max
 
 # ---- The formulas.
@@ -182,7 +183,17 @@ def softmax_cross_entropy_backward(
     return LossFormula(logits, target, weight, options).grad_logits(grad).to(logits.dtype)
 
 
-@kernel(cpu=_C.scale_gradient)
+@kernel(cpu=_C.softmax_cross_entropy_with_gradient, has_triton=True)
+def softmax_cross_entropy_with_gradient(
+    logits: Tensor, target: Tensor, weight: Tensor | None, options: LossOptions
+) -> tuple[Tensor, Tensor]:
+    """The loss, and its gradient for an upstream of 1."""
+    formula = LossFormula(logits, target, weight, options)
+    loss = formula.loss()
+    return loss, formula.grad_logits(torch.ones_like(loss))
+
+
+@kernel(cpu=_C.scale_gradient, has_triton=True)
 def scale_gradient(gradient: Tensor, grad: Tensor, may_overwrite: bool) -> Tensor:
     """An ignored row's gradient is zero, and stays so even if its upstream is NaN."""
     return torch.where(gradient == 0, 0, gradient * (grad.unsqueeze(1) if grad.dim() else grad))
@@ -241,7 +252,7 @@ class SoftmaxCrossEntropyFunction(Function):
         # arrives. With our extra options, the logits could not be recovered from it.
         is_usual = shard is None and True not in needs[1:] and options.has_no_extras()
         if is_usual and logits.itemsize > 2 and not (is_watched() or is_checkpointing()):
-            results = _C.softmax_cross_entropy_with_gradient(*args)
+            results = softmax_cross_entropy_with_gradient.native(*args)
             if results is not NotImplemented:
                 ctx.save_for_backward(results[1], target, weight, None)
                 ctx.saved_as = "gradient"
@@ -335,7 +346,7 @@ def softmax_cross_entropy(
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
-    logit_scale: float = 1.0,
+    logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
 ) -> Tensor:
@@ -345,6 +356,7 @@ def softmax_cross_entropy(
     without C, or probabilities in that very shape. `weight` (C,) weighs the classes.
 
     The logits are multiplied by `logit_scale`, and then with `softcap=c` become `c * tanh(z / c)`.
+    `logit_scale` may be a tensor of one element, which then gets its gradient.
     `z_loss` adds that multiple of `logsumexp(z) ** 2` to each kept position's loss.
     """
     options = loss_options(ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
@@ -363,6 +375,10 @@ def checked_loss(
     input: Tensor, target: Tensor, weight: Tensor | None, options: LossOptions
 ) -> Tensor:
     """The same, for options that have been checked."""
+    if type(options.logit_scale) is not float:
+        checks.floating("input", input)
+        options, scale = options.split_scale()
+        return targets.rounded(checked_loss(scaled(input, scale), target, weight, options), input)
     if weight is None and checks.are_rows_and_labels(input, target):
         loss = SoftmaxCrossEntropyFunction.apply_directly(input, target, None, options)
         return loss if input.itemsize > 2 else targets.rounded(loss, input)

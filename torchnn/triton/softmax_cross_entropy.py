@@ -3,77 +3,68 @@
 from collections.abc import Sequence
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
+from torchnn.core import targets
 from torchnn.core.dtypes import COMPUTE_DTYPE
 from torchnn.core.options import LossOptions
-from torchnn.core.targets import count_positions, empty_statistics
-from torchnn.triton import loss_kernels
-
-TILE = 4096  # elements that a program holds at once
-# Device assertions are compiled only under `debug`, which alone would also check every addition.
-LAUNCH_OPTIONS = {"num_warps": 8, "debug": True, "sanitize_overflow": False}
+from torchnn.triton.launch import in_one_layout, launch, logit_transform, require
+from torchnn.triton.loss_kernels import scale_rows, softmax_loss
 
 
-def _strides(prefix: str, scores: Tensor) -> dict[str, int]:
-    row, klass, inner = (*scores.stride(), 0)[:3]
-    return {f"{prefix}_row": row, f"{prefix}_class": klass, f"{prefix}_inner": inner}
+def _operands(logits: Tensor, target: Tensor, allocates: bool) -> Sequence[Tensor]:
+    if target.dtype is not torch.int64:
+        return in_one_layout(logits, target, allocates=allocates)
+    require(target.shape == logits.shape[:1] + logits.shape[2:])
+    return *in_one_layout(logits, allocates=allocates), target.contiguous()
 
 
-def _arguments(
+def _upstream(grad: Tensor | None) -> dict[str, object]:
+    row, inner = (0, 0) if grad is None else (*grad.stride(), 0, 0)[:2]
+    return {"grad": grad, "grad_row_stride": row, "grad_inner_stride": inner}
+
+
+def _launch(
     logits: Tensor,
     target: Tensor,
     weight: Tensor | None,
     options: LossOptions,
     shard: Sequence[int] | None,
-) -> dict[str, object]:
-    """What both kernels take."""
-    rows, classes, inner = (*logits.shape, 1, 1)[:3]
+    grad: Tensor | None = None,
+    **tensors: Tensor | None,
+) -> None:
+    classes, has_labels = logits.shape[1], target.dtype is torch.int64
     first_class, total_classes = shard or (0, classes)
-    has_labels = target.dtype is torch.int64
-    # A Function may be called directly, and no mistake must let a kernel leave its tensors.
-    if not (
-        logits.dim() in (2, 3)
-        and logits.dtype in COMPUTE_DTYPE
-        and target.shape == ((rows, *logits.shape[2:]) if has_labels else logits.shape)
-        and (weight is None or weight.shape == (total_classes,))
-        and 0 <= first_class <= total_classes - classes
-    ):
-        raise ValueError("an operand has the wrong shape or dtype")
-    # A tile is long in the direction in which memory is contiguous.
-    tile_classes = min(triton.next_power_of_2(classes), TILE if logits.stride(1) == 1 else 32)
-    return {
-        "logits": logits,
-        "labels": target.contiguous() if has_labels else None,
-        "probabilities": None if has_labels else target,
-        "weight": None if weight is None else weight.contiguous(),
-        "positions": rows * inner,
-        "inner": inner,
-        "classes": classes,
-        "first_class": first_class,
-        "total_classes": total_classes,
-        "ignore_index": options.ignore_index,
-        **_strides("x", logits),
-        **_strides("t", logits if has_labels else target),
-        "smoothing": options.label_smoothing,
-        "scale": options.logit_scale,
-        "softcap": options.softcap,
-        "z_loss": options.z_loss,
-        "REAL": tl.float64 if logits.dtype is torch.float64 else tl.float32,
-        "SMOOTHED": options.label_smoothing != 0,
-        "SCALED": options.logit_scale != 1,
-        "CAPPED": options.softcap != 0,
-        "POSITIONS": min(TILE // tile_classes, 256),
-        "CLASSES": tile_classes,
-    }
+    require(weight is None or weight.shape == (total_classes,))
+    require(0 <= first_class <= total_classes - classes)
+    launch(
+        softmax_loss,
+        logits,
+        **dict.fromkeys(["results", "statistics", "copy", "grad_logits", "divisor"]) | tensors,
+        **_upstream(grad),
+        labels=target if has_labels else None,
+        probabilities=None if has_labels else target,
+        weight=None if weight is None else weight.contiguous(),
+        first_class=first_class,
+        total_classes=total_classes,
+        ignore_index=options.ignore_index,
+        smoothing=options.label_smoothing,
+        z_loss=options.z_loss,
+        SMOOTHED=options.label_smoothing != 0,
+        **logit_transform(options),
+    )
 
 
-def launch(kernel: triton.JITFunction, programs: int, **arguments: object) -> None:
-    # Triton launches on the current device's current stream.
-    with torch.cuda.device_of(arguments["logits"]):
-        kernel[(programs,)](**arguments, **LAUNCH_OPTIONS)
+def _empty_results(logits: Tensor) -> Tensor:
+    return logits.new_empty(2, targets.count_positions(logits), dtype=COMPUTE_DTYPE[logits.dtype])
+
+
+def _reduced(results: Tensor, logits: Tensor, reduction: str) -> tuple[Tensor, Tensor | int]:
+    """The loss, and what it was divided by."""
+    if reduction == "none":  # a Function must not return a view
+        return results[0].view(logits.shape[0], *logits.shape[2:]).clone(), 1
+    total, divisor = results.sum(1)
+    return (total / divisor, divisor) if reduction == "mean" else (total.clone(), 1)
 
 
 def softmax_cross_entropy_forward(
@@ -84,29 +75,14 @@ def softmax_cross_entropy_forward(
     keep: int,
     shard: Sequence[int] | None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    arguments = _arguments(logits, target, weight, options, shard)
-    positions = count_positions(logits)
-    results = logits.new_empty(2, positions, dtype=COMPUTE_DTYPE[logits.dtype])
-    statistics = empty_statistics(logits) if keep >= 1 else None
+    logits, target = _operands(logits, target, keep >= 2)
+    results = _empty_results(logits)
+    statistics = targets.empty_statistics(logits) if keep >= 1 else None
     copy = torch.empty_like(logits) if keep >= 2 else None
-    launch(
-        loss_kernels.loss_forward,
-        triton.cdiv(positions, arguments["POSITIONS"]),
-        results=results,
-        statistics=statistics,
-        copy=copy,
-        **_strides("copy", logits if copy is None else copy),
-        **arguments,
+    _launch(
+        logits, target, weight, options, shard, results=results, statistics=statistics, copy=copy
     )
-    divisor: Tensor | int = 1
-    if options.reduction == "none":
-        # A Function must not return a view.
-        loss = results[0].view(logits.shape[0], *logits.shape[2:]).clone()
-    elif options.reduction == "sum":
-        loss = results[0].sum()
-    else:
-        total, divisor = results.sum(1)
-        loss = total / divisor
+    loss, divisor = _reduced(results, logits, options.reduction)
     if statistics is not None:
         statistics[-1].fill_(divisor)
     return loss, statistics, copy
@@ -122,20 +98,29 @@ def softmax_cross_entropy_backward(
     may_overwrite: bool,
     shard: Sequence[int] | None,
 ) -> Tensor:
-    arguments = _arguments(logits, target, weight, options, shard)
-    grad_logits = logits if may_overwrite else torch.empty_like(logits)
-    g_row, g_inner = (*grad.stride(), 0, 0)[:2]
-    programs = triton.cdiv(arguments["positions"], arguments["POSITIONS"])
-    programs *= triton.cdiv(arguments["classes"], arguments["CLASSES"])
-    launch(
-        loss_kernels.loss_backward,
-        programs,
-        grad_logits=grad_logits,
-        grad=grad,
-        statistics=statistics,
-        g_row=g_row,
-        g_inner=g_inner,
-        **_strides("out", grad_logits),
-        **arguments,
+    logits, target = _operands(logits, target, not may_overwrite)
+    out = logits if may_overwrite else torch.empty_like(logits)
+    saved = {"statistics": statistics, "divisor": statistics[-1]}
+    _launch(logits, target, weight, options, shard, grad, grad_logits=out, **saved)
+    return out
+
+
+def softmax_cross_entropy_with_gradient(
+    logits: Tensor, target: Tensor, weight: Tensor | None, options: LossOptions
+) -> tuple[Tensor, Tensor]:
+    logits, target = _operands(logits, target, True)
+    results, out, divisor = _empty_results(logits), torch.empty_like(logits), None
+    if options.reduction == "mean":
+        divisor = targets.mean_divisor(target, weight, options, results.dtype)
+        divisor = divisor if isinstance(divisor, Tensor) else results.new_full((), divisor)
+    _launch(
+        logits, target, weight, options, None, results=results, grad_logits=out, divisor=divisor
     )
-    return grad_logits
+    return _reduced(results, logits, options.reduction)[0], out
+
+
+def scale_gradient(gradient: Tensor, grad: Tensor, may_overwrite: bool) -> Tensor:
+    [gradient] = in_one_layout(gradient, allocates=not may_overwrite)
+    out = gradient if may_overwrite else torch.empty_like(gradient)
+    launch(scale_rows, gradient, out=out, **_upstream(grad), IN_PLACE=may_overwrite)
+    return out

@@ -1,0 +1,338 @@
+"""The divergence of a student's distribution S from a teacher's T, from their hidden states.
+
+S and T are the softmax of each side's logits over the temperature τ, and M = β T + (1 - β) S:
+
+    β = 0      KL(T‖S)                        dz = g (S - T) / τ
+    β = 1      KL(S‖T)                        dz = g S (log S/T - KL(S‖T)) / τ
+    between    β KL(T‖M) + (1 - β) KL(S‖M)    dz = g (1 - β) S (log S/M - KL(S‖M)) / τ
+
+dz is the gradient of the student's logits. The teacher gets none.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchnn.core import checks, targets
+from torchnn.core.dtypes import COMPUTE_DTYPE, computable_with, widen
+from torchnn.core.extension import _C
+from torchnn.core.function import Function
+from torchnn.core.internals import is_watched, wanted_grads
+from torchnn.core.kernel import Grads, always, kernel
+from torchnn.core.options import LARGEST, check_positive, check_probability, check_reduction
+from torchnn.core.run import run
+from torchnn.core.target_weights import weigh
+from torchnn.heads import driver, gradients, plan
+from torchnn.ops.dense import dense
+from torchnn.ops.softmax import subtract_max
+from torchnn.ops.whole_layer import WholeLayer
+
+# ---- The formula.
+
+
+def _log_softmax(z: Tensor) -> Tensor:
+    shifted = subtract_max(z, 1)[0]
+    return shifted - shifted.exp().sum(1, keepdim=True).log()
+
+
+class DivergenceFormula:
+    def __init__(
+        self, logits: Tensor, teacher_logits: Tensor, temperature: float, beta: float
+    ) -> None:
+        self.temperature, self.beta = temperature, beta
+        log_s = _log_softmax(widen(logits) / temperature)
+        log_t = _log_softmax(teacher_logits.to(log_s.dtype) / temperature)
+        self.s, self.t = log_s.exp(), log_t.exp()
+        gap = torch.where(log_s.isinf() & log_t.isinf(), 0, log_t - log_s)
+        self.log_s_ratio, self.log_t_ratio = -gap, gap  # each over the other, or over M
+        if 0 < beta < 1:
+            # S, T and M are taken relative to the larger of S and T, so that nothing overflows.
+            gap = gap.clamp(-LARGEST, LARGEST)
+            log_s = -gap.detach().clamp(min=0)
+            log_t = gap + log_s
+            s, t = log_s.exp(), log_t.exp()
+            # This is exact for equal ends, and keeps the digits of the smaller share.
+            log_m = (s + beta * (t - s) if beta < 0.5 else t + (1 - beta) * (s - t)).log()
+            self.log_s_ratio, self.log_t_ratio = log_s - log_m, log_t - log_m
+
+    def losses(self) -> Tensor:
+        of_student, of_teacher = weigh(self.s, self.log_s_ratio), weigh(self.t, self.log_t_ratio)
+        if self.beta in (0, 1):
+            return (of_student if self.beta else of_teacher).sum(1)
+        return (self.beta * of_teacher + (1 - self.beta) * of_student).sum(1)
+
+    def slopes(self) -> Tensor:
+        """The derivative of each row's loss by its logits."""
+        if self.beta == 0:
+            return (self.s - self.t) / self.temperature
+        terms = weigh(self.s, self.log_s_ratio)
+        share = 1 if self.beta == 1 else 1 - self.beta
+        return share / self.temperature * (terms - self.s * terms.sum(1, keepdim=True))
+
+
+@kernel(cpu=_C.kl_divergence, has_triton=True)
+def kl_divergence(
+    logits: Tensor, teacher_logits: Tensor, temperature: float, beta: float, grad: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """A chunk's losses. With `grad`, also the gradient of its logits, which it may overwrite."""
+    formula = DivergenceFormula(logits, teacher_logits, temperature, beta)
+    if grad is None:
+        return formula.losses(), None
+    grad = grad.unsqueeze(1)
+    return formula.losses(), torch.where(grad == 0, 0, grad * formula.slopes()).to(logits.dtype)
+
+
+class Head(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    teacher_x: Tensor
+    teacher_weight: Tensor
+    teacher_bias: Tensor | None
+    mask: Tensor | None
+
+
+def _divisor(x: Tensor, mask: Tensor | None) -> Tensor | int:
+    return x.shape[0] if mask is None else mask.sum().to(COMPUTE_DTYPE[x.dtype])
+
+
+def _kept(values: Tensor, mask: Tensor | None) -> Tensor:
+    """Selects rather than multiplies, so that not even NaN comes out of a masked row."""
+    if mask is None:
+        return values
+    return torch.where(mask.unsqueeze(1) if values.dim() == 2 else mask, values, 0)
+
+
+def _reduce(losses: Tensor, mask: Tensor | None, reduction: str) -> Tensor:
+    return targets.reduce(_kept(losses, mask), reduction, _divisor(losses, mask))
+
+
+def _upstream(x: Tensor, grad: Tensor | None, mask: Tensor | None, reduction: str) -> Tensor:
+    """The backward pass of `_reduce`. A `grad` of None is 1."""
+    grad = x.new_ones((), dtype=COMPUTE_DTYPE[x.dtype]) if grad is None else grad
+    grad = grad / _divisor(x, mask) if reduction == "mean" else grad
+    return _kept(grad.expand(x.shape[0]), mask)
+
+
+def _formula(head: Head, temperature: float, beta: float) -> tuple[WholeLayer, DivergenceFormula]:
+    student, teacher = WholeLayer(*head[:3], head.mask), WholeLayer(*head[3:])
+    logits = (_kept(side.logits, head.mask) for side in (student, teacher))
+    return student, DivergenceFormula(*logits, temperature, beta)  # type: ignore[call-arg]
+
+
+# ---- In chunks.
+
+
+def _in_chunks(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    teacher_x: Tensor,
+    teacher_weight: Tensor,
+    teacher_bias: Tensor | None,
+    mask: Tensor | None,
+    grad: Tensor | None,
+    temperature: float,
+    beta: float,
+    reduction: str,
+    needs: Sequence[bool],
+) -> Sequence[Any]:
+    upstream = _upstream(x, grad, mask, reduction)
+    losses = targets.empty_loss(x, "none").zero_()
+    counts = upstream != 0 if grad is not None and grad.dim() else mask
+    # The teacher's logits get a chunk's budget of their own, or the products would be too short.
+    chunks = plan.plan_chunks(x, weight, counts, needs[1])
+    buffer = driver.logits_buffer(teacher_x, teacher_weight, chunks)
+
+    def of_chunk(logits: Tensor, at: driver.Rows) -> Tensor | None:
+        taught = driver.logits_of(buffer, teacher_x[at], teacher_weight, teacher_bias)
+        losses[at], grad_logits = kl_divergence.direct(
+            logits,
+            computable_with(taught, x.dtype),
+            temperature,
+            beta,
+            upstream[at] if True in needs else None,
+        )
+        return grad_logits
+
+    grads = driver.run_chunks(x, weight, bias, of_chunk, chunks, needs)
+    return _reduce(losses, mask, reduction), *grads
+
+
+def _empty_results(x: Tensor, weight: Tensor, *rest: Any) -> Sequence[Any]:
+    *_, reduction, needs = rest
+    return targets.empty_loss(x, reduction), *driver.empty_grads(x, weight, needs)
+
+
+@kernel(device=_in_chunks, shapes=_empty_results, is_opaque=always)
+def dense_kl_divergence_pass(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    teacher_x: Tensor,
+    teacher_weight: Tensor,
+    teacher_bias: Tensor | None,
+    mask: Tensor | None,
+    grad: Tensor | None,
+    temperature: float,
+    beta: float,
+    reduction: str,
+    needs: Sequence[bool],
+) -> Sequence[Any]:
+    """The loss and the gradients of x, W and b. With a `grad` for each row, only the gradients."""
+    head = Head(x, weight, bias, teacher_x, teacher_weight, teacher_bias, mask)
+    student, formula = _formula(head, temperature, beta)
+    grads: Grads = (None, None, None)
+    if any(needs):
+        upstream = _upstream(x, grad, mask, reduction).unsqueeze(1)
+        grads = student.grads(upstream * formula.slopes(), needs)
+    return _reduce(formula.losses(), mask, reduction), *grads
+
+
+# ---- The Function.
+
+
+class DenseKLDivergenceFunction(Function):
+    """Takes rows, and a mask (N,) of booleans or None. Half precision gives a float32 loss."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        teacher_x: Tensor,
+        teacher_weight: Tensor,
+        teacher_bias: Tensor | None,
+        mask: Tensor | None = None,
+        temperature: float = 1.0,
+        beta: float = 0.0,
+        reduction: str = "mean",
+    ) -> Tensor:
+        head = Head(x, weight, bias, teacher_x, teacher_weight, teacher_bias, mask)
+        options, needs = (temperature, beta, reduction), gradients.early_needs(ctx, x, reduction)
+        loss, *grads = dense_kl_divergence_pass(*head, None, *options, needs)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*head)
+        ctx.options, ctx.early_grads = options, None
+        if True in needs:
+            ctx.early_grads = gradients.EarlyGrads(
+                grads, mask if mask is None else mask.clone(), x.dtype
+            )
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Grads:
+        grads = gradients.take_early(ctx, grad)
+        if grads is None:
+            head, options, needs = Head(*ctx.saved_tensors), ctx.options, wanted_grads(ctx)[:3]
+            grads = dense_kl_divergence_pass(*head, grad, *options, needs)[1:]  # type: ignore[call-arg]
+        return *grads, *[None] * 7
+
+    @staticmethod
+    def jvp(
+        ctx: Any, x_dot: Tensor, weight_dot: Tensor, bias_dot: Tensor | None, *_: object
+    ) -> Tensor:
+        head, (temperature, beta, reduction) = Head(*ctx.saved_tensors), ctx.options
+        student, formula = _formula(head, temperature, beta)
+        terms = formula.slopes() * student.tangent(x_dot, weight_dot, bias_dot)
+        return _reduce(terms.sum(1), head.mask, reduction)
+
+
+# ---- The function.
+
+
+def dense_kl_divergence(
+    input: Tensor,
+    linear_weight: Tensor,
+    teacher_input: Tensor,
+    teacher_weight: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    teacher_bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    temperature: float = 1.0,
+    beta: float = 0.0,
+    reduction: str = "mean",
+) -> Tensor:
+    """How far a student's softmax is from a teacher's, without the logits of either.
+
+    `input` is (..., features) and `linear_weight` (C, features). The teacher's are alike, and may
+    have other features. `beta` is 0 for KL(teacher‖student), 1 for the reverse, and in between
+    gives the generalised Jensen-Shannon divergence. Only positions where `mask` is true count.
+    """
+    temperature, beta = check_positive("temperature", temperature), check_probability("beta", beta)
+    beta = beta and max(beta, 1 / LARGEST)  # float32 must not round it to 0
+    check_reduction(reduction)
+    student, teacher = (
+        (input, linear_weight, linear_bias),
+        (teacher_input, teacher_weight, teacher_bias),
+    )
+    if checks.is_distributed(*student, *teacher, mask):
+        raise TypeError("dense_kl_divergence is not available for a DTensor")
+    student = _checked_layer(*student, "input", "linear_")
+    teacher = _checked_layer(*teacher, "teacher_input", "teacher_")
+    batch = input.shape[:-1]
+    _check_alike(student, teacher)
+    mask = None if mask is None else _checked_mask(mask, input).reshape(-1)
+
+    x, teacher_x = checks.as_rows(student[0]), checks.as_rows(teacher[0])
+    if checks.has_own_linear(linear_weight) or checks.has_own_linear(teacher_weight):
+        # Such a layer, as a quantized one, must be called, and so gives all its logits at once.
+        taught = _kept(dense(teacher_x, *teacher[1:]), mask).detach()
+        logits = _kept(dense(_kept(x, mask), *student[1:]), mask)
+        loss = _reduce(
+            DivergenceFormula(logits, taught, temperature, beta).losses(), mask, reduction
+        )
+    else:
+        layer = x, student[1], student[2]
+        if not is_watched() and checks.is_tracked(*layer):
+            layer = gradients.safe_to_recompute(*layer, reduction)
+        constants = map(_as_constant, (teacher_x, *teacher[1:], mask))
+        loss = run(DenseKLDivergenceFunction, *layer, *constants, temperature, beta, reduction)
+    return targets.rounded(loss.reshape(batch) if reduction == "none" else loss, x)
+
+
+def _checked_layer(
+    input: Tensor, weight: Tensor, bias: Tensor | None, name: str, prefix: str
+) -> Sequence[Any]:
+    checks.floating(name, input)
+    if checks.has_own_linear(weight) and input.dim():
+        return input, weight, bias
+    return checks.layers(input, weight, bias, name=name, prefix=prefix)
+
+
+def _check_alike(student: Sequence[Tensor], teacher: Sequence[Tensor]) -> None:
+    checks.beside("teacher_input", teacher[0], student[0])
+    if teacher[0].shape[:-1] != student[0].shape[:-1]:
+        raise ValueError(
+            f"teacher_input must have input's positions {tuple(student[0].shape[:-1])}, "
+            f"got {tuple(teacher[0].shape[:-1])}"
+        )
+    if teacher[1].shape[0] != student[1].shape[0]:
+        raise ValueError(
+            f"the vocabularies must be equal, but linear_weight has {student[1].shape[0]} classes "
+            f"and teacher_weight has {teacher[1].shape[0]}"
+        )
+
+
+def _checked_mask(mask: Tensor, input: Tensor) -> Tensor:
+    """Booleans, or zeros and ones such as a tokenizer's attention mask."""
+    checks.beside("mask", mask, input)
+    if mask.shape != input.shape[:-1]:
+        raise ValueError(f"mask must have shape {tuple(input.shape[:-1])}, got {tuple(mask.shape)}")
+    if mask.dtype is not torch.bool and (
+        found := targets.first_where((mask != 0) & (mask != 1), mask)
+    ):
+        raise ValueError(f"mask must hold only 0 and 1, got {found[1]} at index {found[0]}")
+    return mask != 0
+
+
+def _as_constant(tensor: Tensor | None) -> Tensor | None:
+    """Out of the graph. What a teacher gave under `inference_mode` can be saved only as a copy."""
+    if tensor is None:
+        return None
+    is_unsavable = not is_watched() and torch.is_grad_enabled() and tensor.is_inference()
+    return tensor.clone() if is_unsavable else tensor.detach()
