@@ -58,16 +58,26 @@ def test_classifier_on_idx_files(example, tmp_path):
     assert figures("accuracy", example("classifier", tmp_path, "--epochs", 3)) == [1, 1]
 
 
-def test_language_model(example, tmp_path):
+@pytest.fixture
+def models_and_text(tmp_path):
     from adopt.families import word_tokenizer
     from transformers import GPT2Config, GPT2LMHeadModel
 
     words = ["the", "cat", "sat", "on", "a", "mat"]
     word_tokenizer(words).save_pretrained(tmp_path / "model")
-    config = GPT2Config(vocab_size=6, n_embd=32, n_layer=1, n_head=2)
-    GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
+    for name, width in ("model", 32), ("teacher", 48):
+        config = GPT2Config(vocab_size=6, n_embd=width, n_layer=1, n_head=2)
+        GPT2LMHeadModel(config).save_pretrained(tmp_path / name)
     (tmp_path / "text").write_text(" ".join(words * 20))
 
+
+def test_distill(example, models_and_text):
+    arguments = "text", "--student", "model", "--teacher", "teacher", "--length", 12
+    printed = example("distill", *arguments, draws=False)
+    assert figures("to", printed)[0] < 0.9 * figures("divergence", printed)[0]
+
+
+def test_language_model(example, models_and_text, tmp_path):
     arguments = "text", "--model", "model", "--length", 12, "--steps", 20, "--save", "tuned"
     printed = example("language_model", *arguments, draws=False)
     assert figures("to", printed)[0] < figures("loss", printed)[0] and "the head, fused" in printed

@@ -126,6 +126,7 @@ def test_one_step_of_gradient_descent():
 LN3 = 1.0986122886681098
 W = [[1, -1], [2, 0.5]]
 # A function, its arguments, an upstream gradient, and then the output and each gradient.
+IDENTITY = t([[1, 0], [0, 1]])
 DERIVATIONS = [
     (F.dense, [[1, 2], W, [0, 1]], [1, 2], [[-1, 4], [5, 0], [[1, 2], [2, 4]], [1, 2]]),
     (F.relu, [[-1, 2]], [3, 3], [[0, 2], [0, 3]]),
@@ -177,6 +178,24 @@ DERIVATIONS = [
         [[1, 2], [[0, 0], [LN3, 0]]],
         1,
         [0.288, [-0.275, 0], [[0.25, 0.5], [-0.25, -0.5]]],
+    ),
+    (
+        lambda z: F.dense_log_probs(z, IDENTITY, torch.tensor(1), return_entropy=True)[1],
+        [[0, LN3]],
+        1,
+        [0.562, [0.206, -0.206]],
+    ),
+    (
+        lambda z: F.dense_kl_divergence(z, IDENTITY, 0 * z, IDENTITY),
+        [[0, LN3]],
+        1,
+        [0.144, [-0.25, 0.25]],
+    ),
+    (
+        lambda z: F.dense_kl_divergence(z, IDENTITY, 0 * z, IDENTITY, beta=1),
+        [[0, LN3]],
+        1,
+        [0.131, [-0.206, 0.206]],
     ),
 ]
 

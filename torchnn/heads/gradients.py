@@ -15,6 +15,8 @@ from torchnn.core.kernel import Grads, holds_values
 from torchnn.core.transforms import Tape
 from torchnn.heads import plan
 
+Layer = tuple[Tensor, Tensor, Tensor | None]  # x, W and b
+
 
 class EarlyGrads(NamedTuple):
     """The gradients of x, W and b, for an upstream of 1."""
@@ -67,7 +69,7 @@ def _can_scale_in_place(grad: Tensor) -> bool:
 
 def safe_to_recompute(
     x: Tensor, weight: Tensor, bias: Tensor | None, reduction: str | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
+) -> Layer:
     """A layer's tensors for a head with this reduction, or with None one that is never early.
 
     Separate layers would let a user change the bias before backward, and either factor if the other

@@ -10,7 +10,7 @@ dz is the gradient of the student's logits. The teacher gets none.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ from torchnn.core.options import LARGEST, check_positive, check_probability, che
 from torchnn.core.run import run
 from torchnn.core.target_weights import weigh
 from torchnn.heads import driver, gradients, plan
+from torchnn.heads.gradients import Layer
 from torchnn.ops.dense import dense
 from torchnn.ops.softmax import subtract_max
 from torchnn.ops.whole_layer import WholeLayer
@@ -117,9 +118,10 @@ def _upstream(x: Tensor, grad: Tensor | None, mask: Tensor | None, reduction: st
 
 
 def _formula(head: Head, temperature: float, beta: float) -> tuple[WholeLayer, DivergenceFormula]:
-    student, teacher = WholeLayer(*head[:3], head.mask), WholeLayer(*head[3:])
-    logits = (_kept(side.logits, head.mask) for side in (student, teacher))
-    return student, DivergenceFormula(*logits, temperature, beta)  # type: ignore[call-arg]
+    mask = head.mask
+    student, teacher = WholeLayer(*head[:3], mask), WholeLayer(*head[3:])
+    logits = _kept(student.logits, mask), _kept(teacher.logits, mask)
+    return student, DivergenceFormula(*logits, temperature, beta)
 
 
 # ---- In chunks.
@@ -138,7 +140,7 @@ def _in_chunks(
     beta: float,
     reduction: str,
     needs: Sequence[bool],
-) -> Sequence[Any]:
+) -> Grads:
     upstream = _upstream(x, grad, mask, reduction)
     losses = targets.empty_loss(x, "none").zero_()
     counts = upstream != 0 if grad is not None and grad.dim() else mask
@@ -161,7 +163,7 @@ def _in_chunks(
     return _reduce(losses, mask, reduction), *grads
 
 
-def _empty_results(x: Tensor, weight: Tensor, *rest: Any) -> Sequence[Any]:
+def _empty_results(x: Tensor, weight: Tensor, *rest: Any) -> Grads:
     *_, reduction, needs = rest
     return targets.empty_loss(x, reduction), *driver.empty_grads(x, weight, needs)
 
@@ -180,7 +182,7 @@ def dense_kl_divergence_pass(
     beta: float,
     reduction: str,
     needs: Sequence[bool],
-) -> Sequence[Any]:
+) -> Grads:
     """The loss and the gradients of x, W and b. With a `grad` for each row, only the gradients."""
     head = Head(x, weight, bias, teacher_x, teacher_weight, teacher_bias, mask)
     student, formula = _formula(head, temperature, beta)
@@ -221,7 +223,7 @@ class DenseKLDivergenceFunction(Function):
             ctx.early_grads = gradients.EarlyGrads(
                 grads, mask if mask is None else mask.clone(), x.dtype
             )
-        return loss
+        return cast(Tensor, loss)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Grads:
@@ -266,14 +268,11 @@ def dense_kl_divergence(
     temperature, beta = check_positive("temperature", temperature), check_probability("beta", beta)
     beta = beta and max(beta, 1 / LARGEST)  # float32 must not round it to 0
     check_reduction(reduction)
-    student, teacher = (
-        (input, linear_weight, linear_bias),
-        (teacher_input, teacher_weight, teacher_bias),
-    )
-    if checks.is_distributed(*student, *teacher, mask):
+    layers = input, linear_weight, linear_bias, teacher_input, teacher_weight, teacher_bias
+    if checks.is_distributed(*layers, mask):
         raise TypeError("dense_kl_divergence is not available for a DTensor")
-    student = _checked_layer(*student, "input", "linear_")
-    teacher = _checked_layer(*teacher, "teacher_input", "teacher_")
+    student = _checked_layer(*layers[:3], "input", "linear_")
+    teacher = _checked_layer(*layers[3:], "teacher_input", "teacher_")
     batch = input.shape[:-1]
     _check_alike(student, teacher)
     mask = None if mask is None else _checked_mask(mask, input).reshape(-1)
@@ -297,14 +296,15 @@ def dense_kl_divergence(
 
 def _checked_layer(
     input: Tensor, weight: Tensor, bias: Tensor | None, name: str, prefix: str
-) -> Sequence[Any]:
+) -> Layer:
     checks.floating(name, input)
     if checks.has_own_linear(weight) and input.dim():
         return input, weight, bias
-    return checks.layers(input, weight, bias, name=name, prefix=prefix)
+    input, weight, bias = checks.layers(input, weight, bias, name=name, prefix=prefix)
+    return input, weight, bias
 
 
-def _check_alike(student: Sequence[Tensor], teacher: Sequence[Tensor]) -> None:
+def _check_alike(student: Layer, teacher: Layer) -> None:
     checks.beside("teacher_input", teacher[0], student[0])
     if teacher[0].shape[:-1] != student[0].shape[:-1]:
         raise ValueError(

@@ -111,8 +111,8 @@ def softmax_cross_entropy_with_gradient(
     logits, target = _operands(logits, target, True)
     results, out, divisor = _empty_results(logits), torch.empty_like(logits), None
     if options.reduction == "mean":
-        divisor = targets.mean_divisor(target, weight, options, results.dtype)
-        divisor = divisor if isinstance(divisor, Tensor) else results.new_full((), divisor)
+        count = targets.mean_divisor(target, weight, options, results.dtype)
+        divisor = count if isinstance(count, Tensor) else results.new_full((), count)
     _launch(
         logits, target, weight, options, None, results=results, grad_logits=out, divisor=divisor
     )
