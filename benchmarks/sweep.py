@@ -13,7 +13,8 @@ from harness import Case, hardware, markdown, measure
 from tqdm import trange
 
 NORMS = ["LayerNorm", "RMSNorm", "BatchNorm1d"]
-PRODUCTS = ["dense", "network", "head"]
+HEADS = ["head", "log_probs", "divergence"]
+PRODUCTS = ["dense", "network", *HEADS]
 OPS = ["loss", "categorical", "softmax", "step", *cases.ELEMENTWISE, *NORMS, "attention", *PRODUCTS]
 WAYS = ["module", "function", "converted", "ours compiled"]
 LARGE = 100_000  # elements, from which Python's overhead should no longer decide
@@ -76,7 +77,7 @@ def draw_case(op: str, draw: Draw, is_tenfold: bool) -> tuple[Case, int]:
 
     layers, narrowest = draw.randint(2, 4) if op == "network" else 1, 256 if is_tenfold else 2
     widths = [draw.size(narrowest, 1500 if op == "network" else 4096) for _ in range(layers)]
-    widths.append(draw.size(narrowest, 2e4 if op == "head" else 4096))
+    widths.append(draw.size(narrowest, 2e4 if op in HEADS else 4096))
     weights = [a * b for a, b in pairwise(widths)]
     most = multiply_adds / sum(weights)
     rows = round(10 * most) if is_tenfold else draw.size(1, min(most, SCORES / max(widths)))
@@ -85,6 +86,11 @@ def draw_case(op: str, draw: Draw, is_tenfold: bool) -> tuple[Case, int]:
         case = cases.dense((rows, *widths), dtype, backward=backward, **where)
     elif op == "network":
         case = cases.network(rows, widths, dtype, device="cpu", backward=backward)
+    elif op == "log_probs":
+        kind = draw.choice(["", "entropy", "frozen"])
+        case = cases.log_probs((rows, *widths), dtype, kind, device="cpu")
+    elif op == "divergence":
+        case = cases.divergence((rows, *widths), dtype, draw.choice([0, 0.5, 1]), device="cpu")
     else:
         kind = draw.choice(["", "", "none", "half ignored"])
         case = cases.head((rows, *widths), dtype, kind, **where)

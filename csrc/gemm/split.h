@@ -13,7 +13,7 @@
 
 TORCHNN_BEGIN_KERNELS
 
-// The multiply-adds, and as many again as would take the time of the loads and stores.
+// In multiply-adds, with an allowance for the loads and stores.
 inline double work_of(const Product& product) {
   return double(product.out.rows + 4) * padded(product.out.cols) * (product.left.cols + 8);
 }
@@ -33,8 +33,8 @@ inline Index count_slices(const Product& product) {
   return slices;
 }
 
-// Of the grids with at most `most` cells, the one whose largest cell has the least cost(rows,
-// cols). A cell's sides are multiples of the units, except at the edges.
+// Of the grids with at most `most` cells, the one whose largest cell costs least. `cost` takes a
+// cell's rows and columns, which are multiples of the units except at the edges.
 class Grid {
  public:
   template <class Cost>
