@@ -5,7 +5,7 @@ norm with its activation and dropout, or one of those two by itself.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, is_grad_enabled, nn
 
@@ -29,6 +29,9 @@ from torchnn.ops.sequential import NamedActivationFunction, SequentialFunction
 
 # Whether to fuse a stage that has this input and, if it is Dense, these weights and biases.
 Policy = Callable[[Tensor, Sequence[Tensor | None]], bool]
+
+# An activation's name, or a function that reads it from the layer and gives "" if it has none.
+FusesAs = str | Callable[[nn.Module], str]
 
 # The kind, the layers, the name of each Dense layer's or norm's activation, and the Dense layers'
 # weights and biases. A plain tuple, as making a NamedTuple takes a microsecond.
@@ -124,7 +127,7 @@ def add_stages(stages: list[Stage], pending: list[nn.Module], has_tensor: bool) 
             activations.append("none")
             parameters += weight, bias
         elif kind == "activation":
-            name = fuses_as if type(fuses_as) is str else fuses_as(layer)
+            name = fuses_as if isinstance(fuses_as, str) else fuses_as(layer)
             if not (name and stages):  # at the start, it may work in place on the user's tensor
                 return layer
             if stages[-1][2][-1:] == ["none"] and not _ends_in_dropout(stages[-1]):
@@ -170,7 +173,7 @@ class Sequential(nn.Sequential):
 
 
 ACTIVATION_LAYERS = [layer for layer in vars(modules).values() if hasattr(layer, "fuses_as")]
-_KINDS: dict[Any, str] = {
+_KINDS: dict[type[nn.Module], str] = {
     modules.Dense: "dense",
     modules.Dropout: "dropout",
     Sequential: "sequential",
@@ -178,8 +181,8 @@ _KINDS: dict[Any, str] = {
     **dict.fromkeys(ACTIVATION_LAYERS, "activation"),
 }
 # For our layers and their twins: the kind, the `forward` that it must still have, and `fuses_as`.
-FUSIBLE: dict[type, tuple[str, object, Any]] = {
+FUSIBLE: dict[type, tuple[str, object, FusesAs]] = {
     layer: (kind, layer.forward, getattr(ours, "fuses_as", ""))
     for ours, kind in _KINDS.items()
-    for layer in (ours, ours.__base__)
+    for layer in (ours, cast(type[nn.Module], ours.__base__))
 }

@@ -8,7 +8,7 @@ and has a rule of its own.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from inspect import unwrap
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -65,7 +65,9 @@ def _attention(
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
-    **options: Any,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Tensor:
     """Ours, or NotImplemented wherever the twin might differ, refuse or be as fast."""
     if not all(rules.pays(t) and t.ndim == 4 and t.numel() for t in (query, key, value)):
@@ -76,7 +78,7 @@ def _attention(
         return NotImplemented
     try:
         return F.scaled_dot_product_attention(
-            query, key, value, attn_mask, dropout_p, is_causal, **options
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
     except (TypeError, ValueError):
         return NotImplemented
@@ -96,11 +98,11 @@ class Listener(TorchFunctionMode):
         self,
         func: Callable[..., object],
         types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
     ) -> object:
         if func is _TWIN and not is_dynamo_compiling():
-            result = _attention(*args, **kwargs or {})
+            result = _attention(*args, **kwargs or {})  # type: ignore[arg-type]
             if result is not NotImplemented:
                 return result
         return func(*args, **kwargs or {})
@@ -113,7 +115,7 @@ def is_listening() -> bool:
 @contextmanager
 def not_listening() -> Iterator[None]:
     """For the converted layers inside an attention module, which any mode would make decline."""
-    listener = top_function_mode()
+    listener = cast(Listener, top_function_mode())
     listener.__exit__(None, None, None)
     try:
         yield
@@ -129,9 +131,9 @@ def attending(module: nn.Module, /, *args: object, **kwargs: object) -> object:
         return type(module).forward(module, *args, **kwargs)
 
 
-def multihead(module: nn.MultiheadAttention, /, *args: Any, **kwargs: Any) -> object:
+def multihead(module: nn.MultiheadAttention, /, *args: object, **kwargs: object) -> object:
     try:
-        return NotImplemented if is_dynamo_compiling() else _multihead(module, *args, **kwargs)
+        return NotImplemented if is_dynamo_compiling() else _multihead(module, *args, **kwargs)  # type: ignore[arg-type]
     except (TypeError, ValueError):  # PyTorch gives its own answer, or its own error
         return NotImplemented
 

@@ -1,7 +1,6 @@
 """The rule for modules from other libraries, which probes recognise by what they compute."""
 
 from functools import lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +22,7 @@ from torchnn.core.activation import ACTIVATIONS
 from torchnn.core.autocast import autocast_dtype, cast
 from torchnn.core.dtypes import COMPUTE_DTYPE
 from torchnn.core.extension import _C
-from torchnn.core.internals import is_customized, members, weight_and_bias
+from torchnn.core.internals import Tensors, is_customized, members, weight_and_bias
 from torchnn.ops.dense import DenseFunction, foldable
 from torchnn.ops.feed_forward import FeedForwardFunction
 from torchnn.ops.norm import NORMS, remembered
@@ -41,12 +40,14 @@ LARGEST_PROBED_SIZE = 2
 # Enough samples to tell the forms of GELU apart, for a module whose parameters fix no width.
 PROBED_WIDTH = 64
 
+Layer = tuple[Tensor | None, Tensor | None]  # a weight and a bias
+
 # ---- Recognition.
 
 
 @lru_cache(1024)
-def _call(shape: tuple[int, ...], *rest: Any) -> Call:
-    return Call((*[min(size, LARGEST_PROBED_SIZE) for size in shape[:-1]], shape[-1]), *rest)
+def _probed_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return *[min(size, LARGEST_PROBED_SIZE) for size in shape[:-1]], shape[-1]
 
 
 def _layer_form(
@@ -54,7 +55,7 @@ def _layer_form(
 ) -> tuple[LayerForm, torch.dtype] | None:
     parameters, buffers, _ = members(module)
     specs = [(name, p if p is None else (p.shape, p.dtype)) for name, p in parameters.items()]
-    call = _call(shape, dtype, autocast, tuple(specs), tuple(buffers))
+    call = Call(_probed_shape(shape), dtype, autocast, tuple(specs), tuple(buffers))
     return recognise_layer(describe(module), call)
 
 
@@ -65,7 +66,8 @@ def _usual_layer_form(module: nn.Module) -> LayerForm | None:
         return None
     if not all(p.dtype in COMPUTE_DTYPE for p in parameters):
         return None
-    shapes = [p.shape for p in parameters] or [getattr(module, "normalized_shape", ())]
+    shapes: list[object] = [p.shape for p in parameters]
+    shapes = shapes or [getattr(module, "normalized_shape", ())]
     sizes = [size for shape in shapes if isinstance(shape, tuple) for size in shape]
     widths = dict.fromkeys(sizes) or [PROBED_WIDTH]
     dtype = parameters[0].dtype if parameters else torch.float32
@@ -75,19 +77,21 @@ def _usual_layer_form(module: nn.Module) -> LayerForm | None:
     return None
 
 
-def _role(child: Any) -> Role | None:
+def _role(child: nn.Module | None) -> Role | None:
+    if child is None:
+        return None
     if type(child) is nn.Identity:
         return IDENTITY
     kind, forward, fuses_as = FUSIBLE.get(type(child), ("", None, ""))
     if not kind:
-        form = _usual_layer_form(child) if child is not None and _is_foreign_layer(child) else None
+        form = _usual_layer_form(child) if _is_foreign_layer(child) else None
         if isinstance(form, ActivationForm):
             return "activation", form.name
         return DENSE if isinstance(form, DenseForm) else None
     if type(child).forward is not forward:
         return None
     if kind == "activation" and not getattr(child, "inplace", False):
-        name = fuses_as if type(fuses_as) is str else fuses_as(child)
+        name = fuses_as if isinstance(fuses_as, str) else fuses_as(child)
         return (kind, name) if name else None
     if kind == "dropout" and not child.inplace:  # in place, its result need not be used
         return DROPOUT if child.training and child.p != 0 else IDENTITY
@@ -108,8 +112,12 @@ def _mlp_form(module: nn.Module) -> MLPForm | None:
     return recognise_mlp(describe(module), tuple(roles), (*parameters, *buffers))
 
 
+def _child(module: nn.Module, name: str) -> nn.Module:
+    return members(module)[2][name]  # type: ignore[return-value]
+
+
 def has_customized_child(module: nn.Module, form: MLPForm) -> bool:
-    return any(is_customized(members(module)[2][name]) for name in form.children)
+    return any(is_customized(_child(module, name)) for name in form.children)
 
 
 def form_of(module: nn.Module) -> LayerForm | MLPForm | None:
@@ -170,7 +178,7 @@ def _product_pays(x: Tensor, weight: Tensor) -> bool:
     return (is_large or rules.ALWAYS_PAYS) and rules.products_pay(x, [weight])
 
 
-def _weight_and_bias(layer: nn.Module, form: DenseForm, x: Tensor) -> tuple[Any, Any]:
+def _weight_and_bias(layer: nn.Module, form: DenseForm, x: Tensor) -> Layer:
     """As a Linear would hold them."""
     parameters = members(layer)[0]
     weight, bias = parameters[form.weight], parameters[form.bias] if form.bias else None
@@ -187,7 +195,7 @@ def _dense(module: nn.Module, form: DenseForm, x: Tensor) -> Tensor:
     return function.apply_directly(*operands) if operands else NotImplemented
 
 
-def _norm(parameters: dict[str, Any], form: NormForm, x: Tensor, is_tracked: bool) -> Tensor:
+def _norm(parameters: Tensors, form: NormForm, x: Tensor, is_tracked: bool) -> Tensor:
     weight, bias = parameters.get(form.weight), parameters.get(form.bias)  # type: ignore[arg-type]
     if form.adds_one or not _C.are_features(x, x.shape[-1:], weight, bias):
         wide = COMPUTE_DTYPE[x.dtype]
@@ -202,10 +210,10 @@ def _norm(parameters: dict[str, Any], form: NormForm, x: Tensor, is_tracked: boo
 
 
 def _mlp(module: nn.Module, x: Tensor) -> Tensor:
-    form, children = _mlp_form(module), members(module)[2]
+    form = _mlp_form(module)
     if form is None or has_customized_child(module, form):
         return NotImplemented
-    last, *firsts = [_layer_of(children[name], x) for name in form.layers]
+    last, *firsts = [_layer_of(_child(module, name), x) for name in form.layers]
     if not all(rules.pays(weight) for weight, _ in (last, *firsts)):
         return NotImplemented
     if not (rules.products_pay(x, last) or rules.is_large_enough(x, FEWEST_FOR_MEMORY_ALONE)):
@@ -225,15 +233,16 @@ def _mlp(module: nn.Module, x: Tensor) -> Tensor:
         x, last = operands[0], (operands[3], operands[4])
         parameters += operands[1:3]
     y = FeedForwardFunction.apply_directly(form.activation, foldable(x), *last, *parameters)
-    return children[form.dropout](y) if form.dropout else y
+    return _child(module, form.dropout)(y) if form.dropout else y
 
 
-def _layer_of(child: nn.Module, x: Tensor) -> tuple[Any, Any]:
+def _layer_of(child: nn.Module, x: Tensor) -> Layer:
     """A Dense child's weight and bias, or None for both if it would not compute as Dense does."""
     if type(child) in FUSIBLE:
         return weight_and_bias(child)
-    form: Any = _usual_layer_form(child)
-    shape = *x.shape[:-1], members(child)[0][form.weight].shape[not form.is_transposed]
+    form = _usual_layer_form(child)
+    assert isinstance(form, DenseForm)  # that is its role
+    shape = *x.shape[:-1], getattr(child, form.weight).shape[not form.is_transposed]
     autocast = autocast_dtype(x)
     is_same = _layer_form(child, shape, x.dtype, autocast) == (form, autocast or x.dtype)
     return _weight_and_bias(child, form, x) if is_same else (None, None)

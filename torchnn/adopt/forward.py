@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from inspect import signature
 from types import MethodType
-from typing import Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
@@ -21,16 +20,18 @@ from torchnn.core import internals
 from torchnn.core.observers import is_observed
 
 
-def _make_forward(kind: Any, rule: Callable[..., object], fewest: int = 0) -> Callable[..., object]:
+def _make_forward(
+    kind: type[nn.Module], rule: Callable[..., object], fewest: int = 0
+) -> Callable[..., object]:
     original = kind.forward
     names = list(signature(original).parameters)[1:]
     names = names[:1] if rule is block else names  # a block was probed without its options
     takes_anything = rule in (attention.attending, attention.multihead)
 
-    def forward(self: Any, /, *args: object, **kwargs: object) -> object:
+    def forward(self: "Binding", /, *args: object, **kwargs: object) -> object:
         """Finds the module that is being called, and runs it."""
         if type(self) not in _BINDINGS:  # a tool has bound this function to the module itself
-            return type(self).forward(self, *args, **kwargs)
+            return type(self).forward(self, *args, **kwargs)  # type: ignore[operator]
         if is_dynamo_compiling():
             return run(self, self.module(), args, kwargs)
         # A shallow copy of the module shares its Conversion, but has attributes of its own.
@@ -43,7 +44,7 @@ def _make_forward(kind: Any, rule: Callable[..., object], fewest: int = 0) -> Ca
         return run(self, module, args, kwargs)
 
     def run(
-        binding: "Binding", module: nn.Module, args: Sequence[Any], kwargs: dict[str, object]
+        binding: "Binding", module: nn.Module, args: Sequence[object], kwargs: dict[str, object]
     ) -> object:
         """Tries the rule, and otherwise calls the `forward` of the module's class."""
         if kwargs and not takes_anything and set(kwargs) == set(names[len(args) :]):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -63,9 +63,10 @@ def fused_cross_entropy(
         bias = None if bias is None else bias.to(x.dtype)
         # Under autocast to their own dtype, half-precision operands give an unrounded loss.
         with torch.autocast(x.device.type, x.dtype) if x.itemsize == 2 else no_autocast(x):
-            loss: Any = checked_head(x, matrix, bias, target.flatten(), weight, options, False)
+            result = checked_head(x, matrix, bias, target.flatten(), weight, options, False)
     except (TypeError, ValueError, IndexError, ZeroDivisionError):
         return NotImplemented  # PyTorch's loss gives its own answer, or its own error
+    loss = cast(Tensor, result)  # no predictions were asked for
     loss = (loss.view(target.shape) if reduction == "none" else loss).to(dtype)
     if not records_graph():
         return loss
@@ -104,15 +105,14 @@ def _fold(steps: Sequence[Step], bias: Tensor | None) -> tuple[Tensor | None, fl
     """The steps as the bias, scale s and cap c of `c tanh(s (x Wᵀ + bias) / c)`."""
     scale, scale_in_tanh = 1.0, None
     for _, operation, operands in steps:
-        operand: Any = operands[0] if operands else None
         if operation is aten.mul.Tensor:
-            scale *= operand
+            scale *= cast(float, operands[0])
         elif operation is aten.div.Tensor:
-            scale /= operand
+            scale /= cast(float, operands[0])
         elif operation in (aten.add.Tensor, aten.tanh.default) and scale_in_tanh is not None:
             raise ValueError("only a scale can follow the cap")
         elif operation is aten.add.Tensor:
-            unscaled = widen(operand).flatten() * (1 / scale)
+            unscaled = widen(cast(Tensor, operands[0])).flatten() * (1 / scale)
             bias = unscaled if bias is None else bias + unscaled
         elif operation is aten.tanh.default:
             scale, scale_in_tanh = 1.0, scale

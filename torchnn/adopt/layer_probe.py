@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import permutations, product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +20,7 @@ from torchnn.core.activation import ACTIVATIONS
 from torchnn.core.dtypes import COMPUTE_DTYPE
 from torchnn.core.internals import name_of
 
-Parameters = dict[str, Any]
+Parameters = dict[str, Tensor]
 
 # A probe holds a random weight and two gradients of it, which must not exhaust the memory.
 MOST_PROBED_ELEMENTS = 1 << 25
@@ -92,15 +92,16 @@ class _Operations(TorchFunctionMode):
 
     def __init__(self, allowed: set[str]) -> None:
         super().__init__()
-        self.allowed, self.names = allowed, []  # type: ignore[var-annotated]
+        self.allowed = allowed
+        self.names: list[str] = []
 
     def __torch_function__(
         self,
-        func: Callable[..., Any],
+        func: Callable[..., object],
         types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         name = name_of(func)
         name = name[2:-2] if name.startswith("__") else name
         if name not in _NEUTRAL:
@@ -142,7 +143,7 @@ class _Probe:
         tiny, width = 2.0**-60, self.call.shape[-1]
         x = torch.zeros(self.call.shape, dtype=self.dtype, device="cpu")
         x[..., 0], x[..., 1] = tiny, -tiny
-        names: list[Any] = [*self.shapes, None, None]
+        names: list[str | None] = [*self.shapes, None, None]
         for weight, bias in permutations(names[:2]) if len(self.shapes) == 2 else [names[:2]]:
             parameters = {name: x.new_full((width,), name == weight) for name in self.shapes}
             y, operations = self.run(NormForm, x, parameters)

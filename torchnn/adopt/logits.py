@@ -8,7 +8,7 @@ operation the real values. Above it, `__torch_function__` catches the loss.
 import sys
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeGuard, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -18,9 +18,11 @@ from torch.overrides import enable_reentrant_dispatch
 from torchnn.adopt.fused_loss import fused_cross_entropy
 from torchnn.adopt.recipe import Buffer, Geometry, Product, Step
 from torchnn.core import checks, internals
+from torchnn.core.transforms import replace_nested
 from torchnn.ops.dense import DenseFunction
 
 aten = torch.ops.aten
+Nested = TypeVar("Nested")
 
 _VIEWS = {
     *(aten.view.default, aten._unsafe_view.default, aten.alias.default, aten.detach.default),
@@ -77,11 +79,11 @@ class DeferredLogits(Tensor):
     @classmethod
     def __torch_function__(
         cls,
-        func: Callable[..., Any],
+        func: Callable[..., object],
         types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         name, kwargs = internals.name_of(func), kwargs or {}
         if torch.compiler.is_compiling():
             return _while_compiling(func, name, args, kwargs)
@@ -91,7 +93,7 @@ class DeferredLogits(Tensor):
             return func(*args, **kwargs)
         with internals.without_torch_function():
             if func is torch.nn.functional.cross_entropy and isinstance(args[0], cls):
-                loss = fused_cross_entropy(args[0].buffer, *args, **kwargs)
+                loss = fused_cross_entropy(args[0].buffer, *args, **kwargs)  # type: ignore[arg-type]
                 if loss is not NotImplemented:
                     return loss
             elif name == "data" and func.__name__ == "__set__":
@@ -105,11 +107,11 @@ class DeferredLogits(Tensor):
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls,
-        func: Any,
+        func: internals.Operator,
         types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         first, kwargs = args[0], kwargs or {}
         if isinstance(first, cls) and torch.Tag.inplace_view in func.tags:
             if func.overloadpacket in (aten.set_, aten.resize_, aten.resize_as_):
@@ -118,7 +120,7 @@ class DeferredLogits(Tensor):
                 func(first.real_logits, *args[1:], **kwargs)
             with internals.without_torch_dispatch():
                 return func(*args, **kwargs)
-        if func is aten.detach.default and first.buffer is cls.buffer:
+        if isinstance(first, cls) and func is aten.detach.default and first.buffer is cls.buffer:
             # The compiler's stand-in for an input must keep its class when it is given a history.
             inner = {"real_logits": first.real_logits.detach()}
             return cls.__tensor_unflatten__(inner, None, first.shape, first.stride())
@@ -127,13 +129,15 @@ class DeferredLogits(Tensor):
                 layout = func(_layout(first), *args[1:], **kwargs)
                 with torch.inference_mode(first.is_inference()):  # a view is of its base's kind
                     return _wrap(first.buffer, layout, first.device)
-            if (derived := _derive(func, *args, **kwargs)) is not None:
+            if (derived := _derive(func, first, *args[1:], **kwargs)) is not None:
                 return derived
         args, kwargs = _map(_values, (args, kwargs))
         return func(*args, **kwargs)
 
 
-def _while_compiling(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: Any) -> Any:
+def _while_compiling(
+    func: Callable[..., object], name: str, args: Sequence[object], kwargs: dict[str, object]
+) -> object:
     """`__torch_function__` for a compiler, which is tracing it or inspecting an input."""
     if not is_dynamo_compiling():
         if name in internals.ANSWERS_OF_NO_VIEW:  # it cannot trace a view of a subclass
@@ -142,17 +146,14 @@ def _while_compiling(func: Callable[..., Any], name: str, args: Sequence[Any], k
             internals.break_graph(func)  # Inductor fails on a subclass that is changed
     with internals.without_torch_function():
         if name in _NEED_VALUES and is_dynamo_compiling():
-            args = args[0].view(args[0].shape), *args[1:]
+            logits = cast(Tensor, args[0])
+            args = logits.view(logits.shape), *args[1:]
         return func(*args, **kwargs)
 
 
-def _map(function: Callable[[DeferredLogits], object], value: Any) -> Any:
+def _map(function: Callable[[DeferredLogits], object], value: Nested) -> Nested:
     """Applies `function` to the deferred logits in nested arguments."""
-    if type(value) in (tuple, list):
-        return type(value)(_map(function, item) for item in value)
-    if type(value) is dict:
-        return {key: _map(function, item) for key, item in value.items()}
-    return function(value) if isinstance(value, DeferredLogits) else value
+    return replace_nested(value, DeferredLogits, function)
 
 
 def _values(logits: DeferredLogits) -> Tensor:
@@ -193,20 +194,23 @@ def _wrap(buffer: Buffer, layout: Tensor, device: torch.device) -> DeferredLogit
     return logits
 
 
-def _is_bias(operand: object, logits: Tensor) -> bool:
+def _is_bias(operand: object, logits: Tensor) -> TypeGuard[Tensor]:
     return (
-        isinstance(operand, Tensor)
-        and checks.is_ordinary(operand)
+        checks.is_ordinary(operand)
         and operand.shape[-1:] == logits.shape[-1:] == (operand.numel(),)
         and operand.ndim <= logits.ndim
         and operand.device == logits.device
     )
 
 
-def _derive(func: Any, logits: DeferredLogits, *operands: Any, **options: Any) -> Tensor | None:
+def _derive(
+    func: Callable[..., Tensor], logits: DeferredLogits, *operands: object, **options: object
+) -> Tensor | None:
     """The result of an elementwise operation, still deferred, if a fused loss can absorb it."""
     product, source, dtype = logits.buffer.product, Geometry.of(logits), logits.dtype
-    memory_format = options.pop("memory_format", None) or torch.preserve_format
+    memory_format = cast(
+        torch.memory_format, options.pop("memory_format", None) or torch.preserve_format
+    )
     layout = torch.empty_like(_layout(logits), memory_format=memory_format)
     if not (source.has_whole_rows(product.classes) and layout.is_contiguous()):
         return None

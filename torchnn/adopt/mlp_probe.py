@@ -3,11 +3,11 @@
 The input is a symbol that has neither values nor a shape, so the expression holds for any input.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +20,8 @@ from torchnn.core.internals import name_of
 # What a child does: its role, and for an activation which one.
 Role = tuple[str, str]
 DENSE, DROPOUT, IDENTITY = ("dense", ""), ("dropout", ""), ("identity", "")
+# An operation's name, and then its options and the expressions of its operands.
+Expression = tuple["str | int | Expression", ...]
 _BLANK = torch.empty(0, device="cpu")
 _ACTIVATIONS = F.gelu, F.silu, F.relu, torch.relu
 
@@ -33,15 +35,15 @@ class MLPForm(NamedTuple):
 
 
 class _Symbol(Tensor):
-    expression: tuple[Any, ...]
+    expression: Expression
 
     @classmethod
     def __torch_function__(
         cls,
-        func: Callable[..., Any],
+        func: Callable[..., object],
         types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
+        args: Sequence["_Symbol"] = (),
+        kwargs: dict[str, object] | None = None,
     ) -> Tensor | tuple[Tensor, ...]:
         kwargs = kwargs or {}
         if func is F.dropout and not (kwargs["training"] and kwargs["p"]):
@@ -58,7 +60,7 @@ class _Symbol(Tensor):
         raise Unrecognised
 
 
-def _symbol(*expression: object) -> Tensor:
+def _symbol(*expression: str | int | Expression) -> _Symbol:
     symbol = _BLANK.as_subclass(_Symbol)
     symbol.expression = expression
     return symbol
@@ -82,11 +84,11 @@ class _OnlySymbols(TorchFunctionMode):
 
     def __torch_function__(
         self,
-        func: Callable[..., Any],
+        func: Callable[..., object],
         types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         self.check_modes()
         if _Symbol not in types:
             raise Unrecognised
@@ -99,24 +101,25 @@ def _child(call: Callable[[_Symbol], Tensor]) -> Opaque:
     return type("Child", (Opaque,), methods | {"__hash__": object.__hash__})()
 
 
-def _factor(expression: tuple[Any, ...]) -> tuple[str, int | None]:
+def _factor(expression: object) -> tuple[str, int | None]:
     """The layer that makes this from the input, and which half of its output it is, if a half."""
     match expression:
-        case ("dense", layer, ("x",)):
+        case ("dense", str(layer), ("x",)):
             return layer, None
-        case ("half", half, ("dense", layer, ("x",))):
+        case ("half", int(half), ("dense", str(layer), ("x",))):
             return layer, half
     raise Unrecognised
 
 
-def _match(expression: tuple[Any, ...], children: tuple[str, ...]) -> MLPForm | None:
-    dropout = None
-    if expression[0] == "dropout":
-        _, dropout, expression = expression
+def _match(
+    expression: object, children: tuple[str, ...], dropout: str | None = None
+) -> MLPForm | None:
     match expression:
-        case ("dense", last, ("activation", activation, activated)):
+        case ("dropout", str(name), inner) if dropout is None:
+            return _match(inner, children, name)
+        case ("dense", str(last), ("activation", str(activation), activated)):
             factors = [_factor(activated)]
-        case ("dense", last, ("mul", ("activation", activation, activated), other)):
+        case ("dense", str(last), ("mul", ("activation", str(activation), activated), other)):
             factors = [_factor(activated), _factor(other)]
         case _:
             return None
@@ -152,7 +155,8 @@ def _form_in_these_modes(
         return input if role == IDENTITY else _symbol(role[0], role[1] or name, input.expression)
 
     children = {n: _child(partial(call_child, n, role)) if role else OPAQUE for n, role in roles}
-    members: Any = {}, dict.fromkeys(tensors, OPAQUE), children
+    members: Sequence[Mapping[str, object]] = {}, dict.fromkeys(tensors, OPAQUE), children
     with suppress(Exception), guard:  # a foreign forward may fail in any way
-        return _match(call_stand_in(description, members, _symbol("x")).expression, (*called,))
+        result = call_stand_in(description, members, _symbol("x"))
+        return _match(result.expression, (*called,))
     return None

@@ -9,12 +9,14 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from torchnn.core import internals
+
+Input = TypeVar("Input", bound=Tensor)
 
 
 class Unrecognised(Exception):
@@ -35,7 +37,7 @@ class Opaque:
 class _Method(NamedTuple):
     """An attribute that is one of the module's own methods."""
 
-    function: Callable[..., Any]
+    function: Callable[..., object]
 
 
 OPAQUE = object()  # in a description, where the stand-in gets an Opaque
@@ -48,11 +50,12 @@ _CODE = _DESCRIPTORS | {partial, _Method}
 _NOT_SETTINGS = internals.MODULE_STATE - {"training"} | {"forward", internals.REPLICATE}
 
 
-def _setting(value: Any, module: nn.Module) -> object:
-    kind = type(value)
-    if kind in _SETTINGS or (kind is tuple and all(type(item) in _VALUES for item in value)):
+def _setting(value: object, module: nn.Module) -> object:
+    if type(value) in _SETTINGS or (type(value) is tuple and {*map(type, value)} <= _VALUES):
         return value
-    return _Method(value.__func__) if kind is MethodType and value.__self__ is module else OPAQUE
+    if type(value) is MethodType and value.__self__ is module:
+        return _Method(value.__func__)
+    return OPAQUE
 
 
 def is_setting(value: object, module: nn.Module) -> bool:
@@ -61,9 +64,9 @@ def is_setting(value: object, module: nn.Module) -> bool:
 
 
 class Description(NamedTuple):
-    kind: Any  # the class
-    settings: tuple[tuple[str, Any], ...]
-    class_settings: tuple[tuple[str, Any], ...]
+    kind: type
+    settings: tuple[tuple[str, object], ...]
+    class_settings: tuple[tuple[str, object], ...]
 
 
 def describe(module: nn.Module) -> Description:
@@ -97,7 +100,7 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(constant)
 
 
-def _is_pure(value: Any, module: Description, seen: set[int]) -> bool:
+def _is_pure(value: object, module: Description, seen: set[int]) -> bool:
     """Whether this is code that uses no outside state or chance, and nor does any that it names."""
     value = value.fget if isinstance(value, property) else value
     value = value.__func__ if isinstance(value, (staticmethod, classmethod)) else value
@@ -127,16 +130,19 @@ def _is_pure(value: Any, module: Description, seen: set[int]) -> bool:
     return all(_is_pure(each, module, seen) for each in used)
 
 
-def call_stand_in(description: Description, members: Sequence[Mapping[str, Any]], x: Tensor) -> Any:
+def call_stand_in(
+    description: Description, members: Sequence[Mapping[str, object]], x: Input
+) -> Input:
     """`forward(x)` on a new module with these parameters, buffers and children."""
     kind, settings, class_settings = description
-    if not _is_pure(kind.forward, description, set()):
+    forward = cast(type[nn.Module], kind).forward
+    if not _is_pure(forward, description, set()):
         raise Unrecognised
 
-    stand_in = object.__new__(kind)
+    stand_in: nn.Module = object.__new__(kind)
     nn.Module.__init__(stand_in)
     hidden = {name: value for name, value in class_settings if value is OPAQUE}
-    stores = vars(stand_in), *internals.members(stand_in)
+    stores = vars(stand_in), *cast(Sequence[dict[str, object]], internals.members(stand_in))
     for store, entries in zip(stores, [hidden | dict(settings), *members]):
         for name, value in entries.items():
             if type(value) is _Method:
@@ -144,7 +150,7 @@ def call_stand_in(description: Description, members: Sequence[Mapping[str, Any]]
             store[name] = Opaque() if value is OPAQUE else value
 
     before = [dict(store) for store in stores]
-    result = kind.forward(stand_in, x)
+    result = forward(stand_in, x)
     for store, old in zip(stores, before):  # a forward that keeps a count or a tensor must run
         if store.keys() != old.keys() or any(store[name] is not old[name] for name in old):
             raise Unrecognised

@@ -45,7 +45,7 @@ class Step(NamedTuple):
 
     source: Geometry
     operation: Callable[..., Tensor]
-    operands: tuple[Tensor | float, ...]
+    operands: tuple[object, ...]  # a bias or a number, if any
 
 
 class Product:

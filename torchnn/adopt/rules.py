@@ -7,7 +7,7 @@ refused or not be faster, it returns NotImplemented, and the module's own `forwa
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
-from typing import Any
+from typing import Protocol, TypeGuard, cast
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +24,7 @@ from torchnn.norms import describe
 from torchnn.ops.dense import DenseFunction, foldable
 from torchnn.ops.dense_cross_entropy import checked_head
 from torchnn.ops.softmax_cross_entropy import checked_loss
-from torchnn.sequential import ACTIVATION_LAYERS, call_fused
+from torchnn.sequential import ACTIVATION_LAYERS, FusesAs, call_fused
 
 # Tests set this, so that small programs take our route on any processor.
 ALWAYS_PAYS = False
@@ -56,7 +56,7 @@ def _has_overhead() -> bool:
     return is_dynamo_compiling() or has_function_mode()
 
 
-def _is_ours(tensor: Tensor) -> bool:
+def _is_ours(tensor: object) -> TypeGuard[Tensor]:
     return checks.is_ordinary(tensor) and tensor.is_cpu
 
 
@@ -69,15 +69,15 @@ def _holds(condition: bool) -> bool:
     return not torch.compiler.is_exporting() and guard_or_false(condition)
 
 
-def is_large_enough(input: Tensor, fewest: int) -> bool:
-    return type(input) in PLAIN_TENSORS and (ALWAYS_PAYS or _holds(input.numel() >= fewest))
+def is_large_enough(input: object, fewest: int) -> bool:
+    return type(input) in PLAIN_TENSORS and (ALWAYS_PAYS or _holds(input.numel() >= fewest))  # type: ignore[attr-defined]
 
 
-def pays(input: Tensor) -> bool:
+def pays(input: object) -> TypeGuard[Tensor]:
     return _is_ours(input) and (not _has_overhead() or is_large_enough(input, FEWEST_WITH_OVERHEAD))
 
 
-def products_pay(x: Tensor, parameters: Sequence[Any]) -> bool:
+def products_pay(x: Tensor, parameters: Sequence[Tensor | None]) -> bool:
     if type(x) not in PLAIN_TENSORS or not x.is_cpu:
         return False
     dtype, fewest = x.dtype, 0
@@ -91,7 +91,7 @@ def products_pay(x: Tensor, parameters: Sequence[Any]) -> bool:
     weights = parameters[::2]
     if not all(checks.is_ordinary(t) and t.dim() for t in (x, *weights)):
         return False
-    largest = prod(x.shape[:-1]) * max([weight.numel() for weight in weights])
+    largest = prod(x.shape[:-1]) * max([w.numel() for w in weights if w is not None])
     # Beyond `most` we would call the same library as PyTorch does.
     return _holds(largest >= fewest) and (most == product.ANY_PRODUCT or _holds(largest <= most))
 
@@ -114,7 +114,14 @@ def sequential(module: nn.Sequential, input: Tensor) -> Tensor:
     return call_fused(module, input, _stage_pays)
 
 
-def activation(ours: Any, module: nn.Module, input: Tensor) -> Tensor:
+class _ActivationLayer(Protocol):
+    """The class of one of our activation layers. Its methods take the twin as well."""
+
+    fuses_as: FusesAs
+    forward: Callable[[nn.Module, Tensor], Tensor]
+
+
+def activation(ours: _ActivationLayer, module: nn.Module, input: Tensor) -> Tensor:
     if not pays(input) or getattr(module, "inplace", False):
         return NotImplemented
     has_usual_options = isinstance(ours.fuses_as, str) or ours.fuses_as(module)
@@ -182,15 +189,19 @@ def _twin_takes(input: Tensor, target: Tensor, weight: Tensor | None) -> bool:
 
 
 def _unless_refused(
-    loss: Callable[..., Any], module: Any, ignore_index: int, tensors: Sequence[Any], *rest: bool
+    loss: Callable[..., object],
+    module: "nn.CrossEntropyLoss | nn.LinearCrossEntropyLoss",
+    ignore_index: int,
+    tensors: Sequence[Tensor | None],
+    *rest: bool,
 ) -> Tensor:
     """Our losses raise before they change anything, so the twin can still give its own answer."""
     try:
         options = loss_options(ignore_index, module.reduction, module.label_smoothing, 1, None, 0)
-        return loss(*tensors, options, *rest)
+        return cast(Tensor, loss(*tensors, options, *rest))
     except (TypeError, ValueError, IndexError):
         if not is_dynamo_compiling():
-            check_storage(*tensors)
+            check_storage(*tensors)  # type: ignore[arg-type]
         return NotImplemented
 
 
@@ -203,7 +214,9 @@ def cross_entropy(module: nn.CrossEntropyLoss, input: Tensor, target: Tensor) ->
     return _unless_refused(checked_loss, module, module.ignore_index, (input, target, weight))
 
 
-def linear_cross_entropy(module: Any, input: Tensor, target: Tensor) -> Tensor:
+def linear_cross_entropy(
+    module: "nn.LinearCrossEntropyLoss", input: Tensor, target: Tensor
+) -> Tensor:
     # The twin reads its layer's parameters and never calls it, so neither do we.
     layer, weight, index = module.linear, buffer(module, "weight"), module.ignore_index
     if type(layer) is not nn.Linear or not _twin_takes(input, target, weight) or input.dim() > 2:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, is_autocast_enabled
@@ -56,7 +56,7 @@ def is_irregular(tensor: object) -> bool:
     return isinstance(tensor, Tensor) and (tensor.layout is not torch.strided or tensor.is_nested)
 
 
-def is_ordinary(tensor: object) -> bool:
+def is_ordinary(tensor: object) -> TypeGuard[Tensor]:
     """A plain strided tensor of a dtype that the ops take."""
     if not isinstance(tensor, Tensor) or type(tensor) not in PLAIN_TENSORS:
         return False
@@ -108,7 +108,7 @@ def same_shape(input: Tensor, target: Tensor) -> None:
         )
 
 
-def layers(input: Tensor, *parameters: Any, prefix: str = "") -> Sequence[Any]:
+def layers(input: Tensor, *parameters: Tensor | None, prefix: str = "") -> Sequence[Any]:
     """An input and each Dense layer's weight and bias, in the dtype that autocast wants."""
     floating("input", input)
     if input.dim() == 0:
@@ -126,7 +126,7 @@ def layers(input: Tensor, *parameters: Any, prefix: str = "") -> Sequence[Any]:
     width = input.shape[-1]
     checked: list[Tensor | None] = [input]
     for weight, bias in zip(parameters[::2], parameters[1::2]):
-        weight = parameter("weight", weight)
+        weight = parameter("weight", weight)  # type: ignore[arg-type]
         if weight.dim() != 2 or weight.shape[1] != width:
             raise ValueError(
                 f"{prefix}weight must have shape (outputs, {width}) for input with {width} "

@@ -1,6 +1,6 @@
 """What the losses with one term for each element share: their checks, reduction and Function."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -80,8 +80,11 @@ def _methods(loss: type[ElementwiseLoss]) -> list[Callable[..., object]]:
 
     def jvp(ctx: Any, x_dot: Tensor, target_dot: Tensor, *_: object) -> Tensor:
         x, target, *weights = ctx.saved_tensors
-        args: Sequence[Any] = widen(x), widen(target), "none", *weights, *ctx.numbers
-        terms = loss.backward_kernel(widen(x_dot), *args) + by_target(widen(target_dot), *args)
+        x_slope, target_slope = (
+            slope(widen(dot), widen(x), widen(target), "none", *weights, *ctx.numbers)
+            for slope, dot in ((loss.backward_kernel, x_dot), (by_target, target_dot))
+        )
+        terms = x_slope + target_slope
         return reduced(terms, ctx.reduction, x)
 
     return [forward, backward, jvp]

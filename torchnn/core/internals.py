@@ -5,21 +5,23 @@ which sends the call down a slower route that is right in any case.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import wraps
 from operator import attrgetter
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, is_grad_enabled, is_inference_mode_enabled, nn
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 Step = TypeVar("Step", bound=Callable[..., object])
+Subclass = TypeVar("Subclass", bound=Tensor)
 
 missing: list[str] = []
 
@@ -95,7 +97,7 @@ def has_only_default_device_mode() -> bool:
     return all(type(mode).__name__ == "DeviceContext" for mode in _function_modes())
 
 
-def top_function_mode() -> Any:
+def top_function_mode() -> TorchFunctionMode | None:
     """The innermost `TorchFunctionMode`, or None."""
     return (_function_modes() or [None])[-1]
 
@@ -338,7 +340,10 @@ def remove_forward_pre_hook(module: nn.Module, hook: Callable[..., object]) -> N
 MODULE_STATE = frozenset(vars(nn.Module()))
 
 
-def members(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+Tensors = Mapping[str, Tensor | None]
+
+
+def members(module: nn.Module) -> tuple[Tensors, Tensors, Mapping[str, nn.Module | None]]:
     """The module's own parameters, buffers and children by name, with those that are None."""
     try:
         return module._parameters, module._buffers, module._modules
@@ -359,6 +364,16 @@ can_wrap_tensors = all(
     [_make_wrapper, _forbid_data_pointer, without_torch_function, without_torch_dispatch]
 )
 
+
+class Operator(Protocol):
+    """What `__torch_dispatch__` is given."""
+
+    tags: list[torch.Tag]
+    overloadpacket: Callable[..., object]
+
+    def __call__(self, *args: object, **kwargs: object) -> Tensor: ...
+
+
 # What a tensor that is no view answers when asked about that.
 ANSWERS_OF_NO_VIEW = {"_is_view": False, "_base": None}
 
@@ -368,10 +383,10 @@ def break_graph(func: object) -> None:
     raise _UntraceableError(func)
 
 
-def name_of(func: Any) -> str:
+def name_of(func: object) -> str:
     """The name of a function that `__torch_function__` is given, or of the property behind it."""
     name = getattr(func, "__name__", "")
-    return getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else name
+    return name_of(getattr(func, "__self__", None)) if name in ("__get__", "__set__") else name
 
 
 def is_data_parallel(frame: FrameType) -> bool:
@@ -383,8 +398,8 @@ def is_data_parallel(frame: FrameType) -> bool:
 
 
 def make_wrapper(
-    subclass: type[Tensor], geometry: tuple[object, ...], dtype: torch.dtype, device: torch.device
-) -> Any:
+    subclass: type[Subclass], geometry: tuple[object, ...], dtype: torch.dtype, device: torch.device
+) -> Subclass:
     """A tensor without memory. `geometry` is its shape, strides and storage offset."""
     wrapper = _make_wrapper(subclass, *geometry, dtype=dtype, device=device)
     _forbid_data_pointer(wrapper)  # or C++ that goes around the dispatcher would read address 0

@@ -10,7 +10,7 @@ returned as a further output, which the caller does not see.
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeGuard, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -56,7 +56,7 @@ class Place(NamedTuple):
 class Recording:
     """What one call's `forward` did to its `ctx`, with Places for the tensors."""
 
-    state: dict[str, Any]  # the Tape's attributes
+    state: dict[str, object]  # the Tape's attributes
     kept: list[int]  # the positions of the tensors that the derivatives need
     output_count: int  # without the intermediates
     is_tuple: bool
@@ -64,20 +64,22 @@ class Recording:
     def replay(self, ctx: Any, saved: Sequence[Tensor], mode: str) -> Tape:
         """The `ctx` that an op's `backward` or `jvp` sees."""
         tensors, tape = dict(zip(self.kept, saved)), Tape(0)
-        vars(tape).update(_replace(self.state, Place, lambda place: tensors.get(place.position)))
+        vars(tape).update(
+            replace_nested(self.state, Place, lambda place: tensors.get(place.position))
+        )
         tape.needs_input_grad = ctx.needs_input_grad[1:]
         tape.saved_tensors = tape.notes.get(mode, tape.notes.get("backward", ()))  # type: ignore[attr-defined]
         return tape
 
 
-def _replace(value: Any, kind: type[Kind], replacement: Callable[[Kind], object]) -> Any:
+def replace_nested(value: object, kind: type[Kind], replacement: Callable[[Kind], object]) -> Any:
     """Replaces each `kind` in nested tuples, lists and dicts."""
     if isinstance(value, kind):
         return replacement(value)
     if type(value) is dict:
-        return {key: _replace(item, kind, replacement) for key, item in value.items()}
-    if type(value) in (tuple, list):
-        return type(value)(_replace(item, kind, replacement) for item in value)
+        return {key: replace_nested(item, kind, replacement) for key, item in value.items()}
+    if type(value) is tuple or type(value) is list:
+        return type(value)(replace_nested(item, kind, replacement) for item in value)
     return value
 
 
@@ -85,7 +87,7 @@ def _as_tuple(value: T | tuple[T, ...]) -> tuple[T, ...]:
     return value if type(value) is tuple else (cast(T, value),)
 
 
-def _record(op: Op, recording: Recording, args: Sequence[object]) -> tuple[Any, ...]:
+def _record(op: Op, recording: Recording, args: Sequence[object]) -> tuple[object, ...]:
     """Runs `forward`, and returns its outputs and then its intermediates."""
     # Aliases tell apart two inputs that are one tensor here and two at an outer level.
     aliases = [arg.view_as(arg) if isinstance(arg, Tensor) else arg for arg in args]
@@ -101,7 +103,7 @@ def _record(op: Op, recording: Recording, args: Sequence[object]) -> tuple[Any, 
         return Place(position)
 
     kept: set[int] = set()
-    recording.state = _replace(vars(tape), Tensor, place_of)
+    recording.state = replace_nested(vars(tape), Tensor, place_of)
     if len(values) > len(args) + recording.output_count:  # their derivatives need every input
         kept.update(i for i, arg in enumerate(args) if isinstance(arg, Tensor))
     recording.kept = sorted(kept)
@@ -111,7 +113,7 @@ def _record(op: Op, recording: Recording, args: Sequence[object]) -> tuple[Any, 
     return tuple(originals.get(id(value), value) for value in values[len(args) :])
 
 
-def _is_float(value: object) -> bool:
+def _is_float(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
@@ -149,21 +151,25 @@ def _transformable(op: Op) -> Op:
             return _record(op, recording, args)
 
         @staticmethod
-        def vmap(info: object, in_dims: tuple[int | None, ...], *args: Any) -> tuple[object, int]:
+        def vmap(
+            info: object, in_dims: tuple[int | None, ...], *args: object
+        ) -> tuple[object, int]:
             # On batched tensors `forward` takes the formulas, whose ops batch by themselves.
-            return torch.vmap(Transformable.forward, in_dims)(*args), 0
+            return torch.vmap(Transformable.forward, in_dims)(*args), 0  # type: ignore[arg-type]
 
         @staticmethod
         def setup_context(ctx: Any, inputs: Sequence[object], outputs: Sequence[object]) -> None:
             ctx.recording, *args = inputs
             values = [*args, *outputs]
-            ctx.constants = dict(enumerate(_replace(args, Tensor, lambda _: None)))
-            ctx.zeros = _replace(values, Tensor, _zeros_maker)
+            ctx.constants = dict(enumerate(replace_nested(args, Tensor, lambda _: None)))
+            ctx.zeros = replace_nested(values, Tensor, _zeros_maker)
             ctx.set_materialize_grads(False)  # or each intermediate would get a gradient
             saved = [values[position] for position in ctx.recording.kept]
             ctx.save_for_backward(*saved)
             ctx.save_for_forward(*saved)
-            notes = _replace(ctx.recording.state["notes"], Place, lambda p: values[p.position])
+            notes = replace_nested(
+                ctx.recording.state["notes"], Place, lambda p: values[p.position]
+            )
             ctx.mark_non_differentiable(*notes.get("constant", ()))
             if "dirty" in notes:
                 ctx.mark_dirty(*notes["dirty"])

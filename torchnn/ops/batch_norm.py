@@ -11,7 +11,6 @@ The formulas and the Function's methods, which all norms share, are in ops/norm.
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -172,11 +171,11 @@ def _counted_batch_norm(
     return BatchNormFunction.apply_directly(*args) if is_usual else run(BatchNormFunction, *args)
 
 
-def batch_norm_1d(input: Tensor, *rest: Any) -> Tensor:
+def batch_norm_1d(input: Tensor, *rest: Tensor | float | None) -> Tensor:
     """The module's call. It counts its batches, and a momentum of None averages over them all."""
     if isinstance(input, Tensor) and input.ndim not in (2, 3):
         raise ValueError(f"expected 2D or 3D input (got {input.ndim}D input)")
-    return _counted_batch_norm(input, *rest)
+    return _counted_batch_norm(input, *rest)  # type: ignore[arg-type]
 
 
 def batch_norm(

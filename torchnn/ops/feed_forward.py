@@ -37,7 +37,7 @@ class FeedForwardFunction(Function):
     returns_intermediates = True
 
     @staticmethod
-    def forward(ctx: Any, activation: str, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, activation: str, x: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
         weights, biases, needs = parameters[::2], parameters[1::2], ctx.needs_input_grad
         z, *gate = [dense_forward(x, *layer) for layer in zip(weights[1:], biases[1:])]
         h = ACTIVATIONS[activation].forward_kernel(z)
@@ -79,7 +79,7 @@ def _backward(
     needs: Sequence[bool],
     second_grads: Sequence[Tensor | None],
     grad: Tensor | None,
-    rowwise: Sequence[Any],
+    rowwise: Sequence[Tensor],
 ) -> Grads:
     """The gradients of x and the parameters. `rowwise` holds x, z and u."""
     x, *hidden = rowwise
@@ -102,7 +102,7 @@ def _last_layer_backward(
     """The gradients of V and d, and those of z and u."""
     f, (z, *gate) = ACTIVATIONS[ctx.activation], hidden
     is_used = gate or needs[1] or not f.backward_needs_input
-    activated: Any = f.forward_kernel(z) if is_used else None
+    activated = f.forward_kernel(z) if is_used else z  # z stands in where nothing reads it
     h = activated * gate[0] if gate and needs[1] else activated
     grad_h, *parameter_grads = ctx.backwards[0](grad, h, weight, needs)
     del h

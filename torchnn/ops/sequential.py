@@ -162,7 +162,7 @@ def sequential_backward(
     return grads
 
 
-def _unpack(ctx: Any) -> tuple[list[Any], Sequence[Tensor], list[Any]]:
+def _unpack(ctx: Any) -> tuple[list[Tensor | None], Sequence[Tensor], list[Tensor | None]]:
     """Each layer's input, weight and gate."""
     activations, saved = ctx.activations, ctx.saved_tensors
     depth = len(activations)
@@ -241,7 +241,7 @@ class SequentialFunction(Function):
     def jvp(ctx: Any, _: None, x_dot: Tensor, *parameter_dots: Tensor) -> tuple[Tensor, ...]:
         outputs, zs = [], []
         for i, (x, weight, gate) in enumerate(zip(*_unpack(ctx))):
-            z_dot = dense_jvp(x, weight, x_dot, *parameter_dots[2 * i : 2 * i + 2])
+            z_dot = dense_jvp(x, weight, x_dot, *parameter_dots[2 * i : 2 * i + 2])  # type: ignore[arg-type]
             outputs.append(x_dot := _times_slope(z_dot, ctx.activations[i], gate))
             zs += [z_dot] * _keeps_z(ctx.activations[i])
         return x_dot, *outputs[:-1], *zs
