@@ -2,6 +2,7 @@
 
 import pickle
 from copy import deepcopy
+from unittest.mock import Mock
 
 import families
 import pytest
@@ -142,6 +143,24 @@ def test_multihead_attention_raises_pytorchs_errors(options):
     x = torch.randn(6, 3, 8)
     with pytest.raises((RuntimeError, AssertionError), match="mask"):
         torchnn.convert(nn.MultiheadAttention(8, 2))(x, x, x, need_weights=False, **options)
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_multihead_attention_reads_a_parametrized_weight_once(need_weights):
+    def program(convert):
+        module, x = nn.MultiheadAttention(8, 2), torch.randn(6, 3, 8)
+        nn.utils.parametrize.register_parametrization(module.out_proj, "weight", nn.RReLU())
+        return convert(module)(x, x, x, need_weights=need_weights)
+
+    assert_same(program)
+
+
+@pytest.mark.parametrize("name", ["scaled_dot_product_attention", "multi_head_attention_forward"])
+def test_multihead_attention_calls_a_function_that_was_replaced(name, monkeypatch):
+    monkeypatch.setattr(F, name, spy := Mock(wraps=getattr(F, name)))
+    x = torch.randn(6, 3, 8)
+    torchnn.convert(nn.MultiheadAttention(8, 2))(x, x, x, need_weights=False)
+    spy.assert_called_once()
 
 
 def test_transformer_layers(calls):

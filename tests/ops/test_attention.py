@@ -131,7 +131,7 @@ def test_nan_reaches_the_queries_that_see_it(instruction_set):
 
 def test_queries_whose_gradient_is_zero(instruction_set):
     upstream = torch.randn(2, 3, 300, 5)
-    upstream[0, :, 70:] = 0
+    upstream[0, :, 70:] = upstream[1, :, :20] = upstream[1, :, 31:45] = 0
     check(operands(2, 3, 300, 300), upstream=upstream, is_causal=True)
 
 
@@ -224,12 +224,51 @@ def test_the_output_is_laid_out_like_the_query():
     assert attention(q, k, v).transpose(1, 2).is_contiguous()
 
 
-def test_the_same_bits_for_any_number_of_threads():
-    tensors, results = operands(1, 4, 333, 333, 24, 2, dtype=torch.float32), []
-    for threads in 1, 2, 7:
+@pytest.mark.parametrize(
+    ("key_heads", "mask_shape"),
+    [(3, None), (3, (7, 9)), (3, (2, 1, 1, 9)), (3, (3, 7, 9)), (1, None)],
+)
+def test_the_twins_layout_and_what_it_lets_a_caller_change(key_heads, mask_shape):
+    def outcome(function, changed):
+        q = leaf(2, 7, 3, 5).transpose(1, 2)
+        k, v = leaf(2, key_heads, 9, 5), leaf(2, key_heads, 9, 5)
+        tensors = [q, k, v, mask_shape and torch.randn(mask_shape)]
+        tensors.append(out := function(*tensors))
+        if tensors[changed] is not None:
+            tensors[changed].detach().mul_(1)
+        try:
+            out.sum().backward()
+        except RuntimeError:
+            return out.stride(), False
+        return out.stride(), True
+
+    for changed in range(5):
+        strides, is_allowed = outcome(torch.nn.functional.scaled_dot_product_attention, changed)
+        assert outcome(attention, changed) in [(strides, is_allowed), (strides, True)]
+
+
+def test_an_expanded_mask_is_not_copied_whole():
+    padding = masks(7, 9)["padding"]
+    check([*operands(), padding.expand(2, 3, 7, 9)])
+    out = attention(*operands(), padding.expand(2, 3, 7, 9))
+    assert out.grad_fn.saved_tensors[3].shape == padding.shape
+
+
+def test_it_may_be_assigned_in_place_of_the_twin(monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attention)
+    assert attention(*operands(device="meta")).shape == (2, 3, 7, 5)
+
+
+@pytest.mark.parametrize("frozen", [(), (0,), (1, 2)])
+@pytest.mark.parametrize("mask", [None, "left padding"])
+def test_the_same_bits_for_any_number_of_threads(mask, frozen):
+    tensors, results = operands(2, 4, 333, 300, 24, 2, dtype=torch.float32), []
+    tensors = [t.requires_grad_(i not in frozen) for i, t in enumerate(tensors)]
+    tensors.append(masks(333, 300).get(mask))
+    for threads in 1, 3, 7, 64:
         torch.set_num_threads(threads), torch.manual_seed(0)
         results.append(
-            with_grads(attention, tensors, dropout_p=0.1, is_causal=True, enable_gqa=True)
+            with_grads(attention, tensors, dropout_p=0.1, is_causal=not mask, enable_gqa=True)
         )
     assert_close(results[1:], results[:-1], rtol=0, atol=0)
 

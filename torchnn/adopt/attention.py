@@ -8,6 +8,7 @@ and has a rule of its own.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from inspect import unwrap
+from operator import attrgetter
 from typing import cast
 
 import torch
@@ -19,10 +20,13 @@ from torchnn import functional as F
 from torchnn.adopt import rules
 from torchnn.core import checks, product
 from torchnn.core.autocast import autocast_dtype
-from torchnn.core.internals import is_inside_function, top_function_mode, weight_and_bias
+from torchnn.core.internals import is_inside_function, members, top_function_mode, weight_and_bias
 from torchnn.core.observers import is_observed
+from torchnn.ops.attention import TWIN
 
-_TWIN = torch.nn.functional.scaled_dot_product_attention
+# MultiheadAttention calls these by name, and tools that record attention maps replace them.
+_get_callees = attrgetter("scaled_dot_product_attention", "multi_head_attention_forward")
+_CALLEES = _get_callees(torch.nn.functional)
 # A `forward` that uses one of these names may call attention, by itself or through Hugging Face.
 _NAMES = {"scaled_dot_product_attention", "ALL_ATTENTION_FUNCTIONS"}
 # Listening costs each operation a few microseconds. From this many multiply-adds in the scores'
@@ -101,7 +105,7 @@ class Listener(TorchFunctionMode):
         args: Sequence[object] = (),
         kwargs: dict[str, object] | None = None,
     ) -> object:
-        if func is _TWIN and not is_dynamo_compiling():
+        if func is TWIN and not is_dynamo_compiling():
             result = _attention(*args, **kwargs or {})  # type: ignore[arg-type]
             if result is not NotImplemented:
                 return result
@@ -150,14 +154,18 @@ def _multihead(
     is_causal: bool = False,
 ) -> object:
     weight, bias, p = module.in_proj_weight, module.in_proj_bias, module.dropout * module.training
-    out_layer, inputs = weight_and_bias(module.out_proj), (query, key, value)
+    # A parametrized weight is not among these. Reading one twice could draw or iterate twice.
+    out_layer, inputs = members(module.out_proj)[0], (query, key, value)
     is_usual = (
         not (need_weights or module.add_zero_attn or (is_causal and attn_mask is None))
         and module.bias_k is None
+        and _get_callees(torch.nn.functional) == _CALLEES
         and _is_large_enough(query, int(module.batch_first))
         and all(checks.is_ordinary(t) and t.ndim == 3 for t in inputs)
         and key.shape == value.shape
-        and all(map(checks.is_ordinary, (weight, out_layer[0])))
+        and checks.is_ordinary(weight)
+        and checks.is_ordinary(out_layer.get("weight"))
+        and "bias" in out_layer
         # Otherwise PyTorch may take its fused path for inference.
         and (module.training or checks.is_tracked(query, weight))
         and _kernel_pays(query, p)
@@ -183,7 +191,7 @@ def _multihead(
     out = NotImplemented if mask is NotImplemented else _attention(q, k, v, mask, p, is_causal)
     if out is NotImplemented:
         return NotImplemented
-    out = F.dense(out.permute(2, 0, 1, 3).flatten(2), *out_layer)
+    out = F.dense(out.permute(2, 0, 1, 3).flatten(2), *weight_and_bias(module.out_proj))
     return out.transpose(0, 1) if module.batch_first else out, None
 
 

@@ -30,6 +30,9 @@ from torchnn.core.run import run
 from torchnn.ops.dropout import apply_dropout, draw_key
 from torchnn.ops.softmax import subtract_max
 
+# Programs swap attention by assigning to this name, and may well assign ours.
+TWIN = torch.nn.functional.scaled_dot_product_attention
+
 # ---- The formulas, which hold all the scores.
 
 
@@ -243,6 +246,13 @@ def _checked_mask(mask: Tensor, query: Tensor, scores: Sequence[int]) -> Tensor:
     return mask if len(scores) <= 4 else _with_heads(mask, scores[:-3], mask.shape[-3])
 
 
+def _without_repeats(mask: Tensor) -> Tensor:
+    """Undoes `expand`, as a copy of an expanded mask could be as large as the scores."""
+    if mask.requires_grad:
+        return mask
+    return mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+
+
 def _checked_scale(scale: float) -> float:
     if not abs(scale := as_number("scale", scale)) <= LARGEST:
         raise ValueError(f"scale must be finite, within ±1e30, got {scale}")
@@ -250,14 +260,18 @@ def _checked_scale(scale: float) -> float:
 
 
 def _twin_has_kernel(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: float
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: float, enable_gqa: bool
 ) -> bool:
-    """Otherwise it computes a formula, which saves neither its arguments nor its result."""
+    """Otherwise it computes a formula. That saves neither its arguments nor its result, which is
+    contiguous.
+    """
     return (
-        not (p or checks.is_tracked(mask))
+        not p
+        and (mask is None or (mask.dim() in (2, 4) and not mask.requires_grad))
         and all(t.dim() == 4 and t.stride(3) == 1 for t in (query, key, value))
         and key.shape == value.shape
         and key.shape[0] == query.shape[0]
+        and (enable_gqa or key.shape[1] == query.shape[1])
     )
 
 
@@ -283,7 +297,7 @@ def scaled_dot_product_attention(
     is_nested = getattr(query, "is_nested", False)
     is_subclass = any(checks.has_own_linear(t) and not checks.is_irregular(t) for t in tensors)
     if is_off_cpu or is_nested or is_subclass or is_recording_for_export():
-        return torch.nn.functional.scaled_dot_product_attention(
+        return TWIN(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
     checks.floating("query", query)
@@ -298,16 +312,16 @@ def scaled_dot_product_attention(
     scale = max(query.shape[-1], 1) ** -0.5 if scale is None else _checked_scale(scale)
 
     leading, key_heads = _leading_shapes(query, key, value, enable_gqa)
+    is_eager = not is_watched()
+    is_formula = is_eager and not _twin_has_kernel(query, key, value, attn_mask, p, enable_gqa)
     if attn_mask is not None:
         attn_mask = _checked_mask(attn_mask, query, (*leading, query.shape[-2], key.shape[-2]))
     batch, heads = leading[:-1], leading[-1] if leading else 1
     q, k, v = map(_with_heads, (query, key, value), [batch] * 3, (heads, key_heads, key_heads))
     # What the twin lets a caller change before backward is copied. A boolean mask it always does.
-    is_eager = not is_watched()
-    is_formula = is_eager and not _twin_has_kernel(query, key, value, attn_mask, p)
     if is_eager and checks.is_tracked(q, k, v, attn_mask):
         if attn_mask is not None and (is_formula or attn_mask.dtype is torch.bool):
-            attn_mask = attn_mask.clone()
+            attn_mask = _without_repeats(attn_mask).clone()
         q, k, v = (t.clone() if is_formula else t for t in (q, k, v))
     options = draw_key() if p else None, p, bool(is_causal), scale
     out = run(AttentionFunction, q, k, v, attn_mask, *options)
