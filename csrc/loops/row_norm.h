@@ -119,11 +119,22 @@ struct RowNorm {
   }
 
   static void differentiate(const Slab slab, const Tile statistics, const Real* weight,
-                            const Tile x, const Tile g, const Tile dx) {
-    Index r = 0;
-    for (; r + 1 < slab.rows; r += 2)
-      differentiate_rows<0, 1>(slab, r, statistics, weight, x, g, dx);
-    if (r < slab.rows) differentiate_rows<0>(slab, r, statistics, weight, x, g, dx);
+                            const Matrix& upstream, const Tile x, const Tile g, const Tile dx) {
+    // A row whose upstream gradient is zero must add nothing, but 0 x NaN is NaN. A row of x that
+    // is not finite shows in its inverse_std.
+    const auto is_left_out = [&](Index r) {
+      const Real inverse_std = *statistics.at(kInverseStd, slab.row + r);
+      return !(0 < inverse_std && inverse_std < kInfinity) && is_zero_row(upstream, r);
+    };
+    for (Index r = 0; r < slab.rows; ++r) {
+      if (is_left_out(r)) {
+        std::fill_n(dx.at(r, 0), padded(slab.cols), 0);
+      } else if (r + 1 < slab.rows && !is_left_out(r + 1)) {
+        differentiate_rows<0, 1>(slab, r++, statistics, weight, x, g, dx);
+      } else {
+        differentiate_rows<0>(slab, r, statistics, weight, x, g, dx);
+      }
+    }
   }
 
   static NormGradients backward(Tensor upstream, Tensor input, OptionalTensor weight,
@@ -151,7 +162,7 @@ struct RowNorm {
         affine(slab, statistics, parameters, from, to);
       });
       const Tile result = dx ? tile_for(slab.of(dx), slab.scratch[2]) : Tile{slab.scratch[2], 0};
-      differentiate(slab, statistics, parameters[0], values, g, result);
+      differentiate(slab, statistics, parameters[0], slab.of(grad), values, g, result);
       if (dx) write(result, slab.of(dx));
     });
     return norm_gradients(std::move(grad_x), sums, cols, weight, needs);

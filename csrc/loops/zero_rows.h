@@ -22,7 +22,12 @@ bool row_has(const Matrix& matrix, Index row, const Test& is_found) {
 }
 
 TORCHNN_INLINE bool is_zero_row(const Matrix& matrix, Index row) {
-  if (matrix.dtype == kRealDtype && unaligned(matrix.at<Real>(row, 0)) != 0) return false;
+  if (has_plain_rows(matrix) && matrix.cols >= kLanes) {
+    // A whole vector, as after a ReLU one element would be a branch that cannot be predicted.
+    if (sum_lanes(minus_abs(load(matrix.at<Real>(row, 0))))[0] != 0) return false;
+  } else if (matrix.dtype == kRealDtype && unaligned(matrix.at<Real>(row, 0)) != 0) {
+    return false;
+  }
   return !row_has(matrix, row, [&](Vec v) { return v != 0; });
 }
 
