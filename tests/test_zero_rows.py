@@ -25,10 +25,14 @@ ZEROS = {
 }
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def always_pays(monkeypatch):
     monkeypatch.setattr(zero_rows, "COMPACTION_COST", 0)
     monkeypatch.setattr(zero_rows, "COMPACTION_COST_PER_ELEMENT", 0)
+
+
+def chain():
+    return nn.Sequential(nn.Linear(24, 30), nn.LayerNorm(30), nn.GELU(), nn.Linear(30, 19))
 
 
 def gradients(model, x, upstream):
@@ -36,6 +40,7 @@ def gradients(model, x, upstream):
     return torch.autograd.grad(model(x), leaves, upstream)
 
 
+@pytest.mark.usefixtures("always_pays")
 @pytest.mark.parametrize("frozen", [None, "input", "weight"])
 @pytest.mark.parametrize("zeros", ZEROS)
 @pytest.mark.parametrize("name", MODELS)
@@ -50,15 +55,19 @@ def test_gradients_are_the_twins(name, zeros, frozen, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("name", MODELS)
-def test_such_rows_are_not_read(name, dtype, instruction_set):
-    model, x = as_ours(MODELS[name]().to(dtype)), torch.randn(128, 24, dtype=dtype)
-    upstream = torch.randn_like(model(x))
-    upstream[64:] = 0
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize(("rows", "zeros"), [(128, range(64, 128)), (5, [1]), (4, [0, 3])], ids=str)
+@pytest.mark.parametrize("name", [*MODELS, "chain"])
+def test_such_rows_add_nothing_whatever_they_hold(
+    name, rows, zeros, poison, dtype, instruction_set
+):
+    model, x = as_ours(MODELS.get(name, chain)().to(dtype)), torch.randn(rows, 24, dtype=dtype)
+    upstream, zeros = torch.randn_like(model(x)), [*zeros]
+    upstream[zeros] = 0
     expected = gradients(model, x.requires_grad_(), upstream)
-    x.data[64:] = torch.nan
-    assert_close(gradients(model, x, upstream), expected, rtol=0, atol=0)
-    assert expected[0][:64].any() and not expected[0][64:].any()
+    x.data[zeros, -1] = poison
+    assert_close(got := gradients(model, x, upstream), expected)
+    assert got[0].any() and not got[0][zeros].any()
 
 
 @pytest.mark.parametrize("gates", [0, 1])
@@ -75,6 +84,12 @@ def test_a_feed_forward_block(is_transposed, gates):
     x.data[1::3] = torch.nan
     output = FeedForwardFunction.apply("silu", x, *[t for w in (last, *firsts) for t in (w, None)])
     assert_close(torch.autograd.grad(output, [x, last, *firsts], upstream), expected)
+
+
+def test_nan_spreads_from_a_row_whose_gradient_is_not_zero():
+    x, upstream = torch.ones(9, 24), torch.ones(9, 19)
+    x[4, 5], upstream[3] = torch.nan, 0
+    assert gradients(as_ours(nn.Linear(24, 19)), x, upstream)[0][:, 5].isnan().all()
 
 
 def test_a_row_of_nan_is_not_zero():

@@ -3,15 +3,33 @@
 
 TORCHNN_BEGIN_KERNELS
 
-// For each row, 0 if it is all zero and else 1. None unless at least `fewest` rows are zero.
-inline Tensor nonzero_rows(Tensor grad, Index fewest) {
+// `grad` if it has a row that is all zero, and otherwise None.
+inline Tensor with_zero_row(Tensor grad) {
+  const Matrix rows = checked(grad.input_matrix());
+  for (Index row = 0; row < rows.rows; ++row) {
+    if (is_zero_row(rows, row)) return grad;
+  }
+  return {};
+}
+
+// For each row, 0 if it is all zero and else 1. None if leaving the zero rows out would neither pay
+// nor matter: they are fewer than `fewest`, and each of `rowwise` is finite in them.
+inline Tensor nonzero_rows(Tensor grad, std::vector<OptionalTensor> rowwise, Index fewest) {
   const Matrix rows = checked(grad.input_matrix());
   std::vector<Real> flags(padded(rows.rows));
   Index zeros = 0;
-  for (Index row = 0; row < rows.rows && zeros + rows.rows - row >= fewest; ++row) {
+  for (Index row = 0; row < rows.rows; ++row) {
     flags[row] = !is_zero_row(rows, row), zeros += flags[row] == 0;
   }
-  if (zeros < fewest) return {};
+  bool is_wanted = zeros >= fewest;
+  for (OptionalTensor& tensor : rowwise) {
+    if (!tensor) continue;
+    const Matrix given = tensor.input_matrix(), values = checked(given, rows.rows, given.cols);
+    for (Index row = 0; row < rows.rows && !is_wanted; ++row) {
+      is_wanted = flags[row] == 0 && row_has(values, row, [&](Vec v) { return v * 0 != 0; });
+    }
+  }
+  if (!is_wanted) return {};
   Tensor result = Tensor::empty(kRealDtype, {rows.rows});
   scatter({flags.data(), 0}, result.matrix());
   return result;
@@ -19,4 +37,5 @@ inline Tensor nonzero_rows(Tensor grad, Index fewest) {
 
 TORCHNN_END_KERNELS
 
+TORCHNN_EXPORT(with_zero_row)
 TORCHNN_EXPORT(nonzero_rows)

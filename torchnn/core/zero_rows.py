@@ -19,25 +19,21 @@ COMPACTION_COST = 1 << 23
 COMPACTION_COST_PER_ELEMENT = 64
 
 
-def is_too_small(multiply_adds: int) -> bool:
-    """Whether compacting could never pay, or the size is symbolic, as under a compiler."""
-    return type(multiply_adds) is not int or multiply_adds <= COMPACTION_COST
+def has_zero_rows(grad: Tensor) -> bool:
+    """Whether there is a row that may be left out. A second derivative needs them all."""
+    return not (is_watched() or is_grad_enabled()) and _C.with_zero_row(grad) is grad
 
 
-def kept_rows(grad: Tensor, rowwise: Sequence[Tensor | None], multiply_adds: int) -> Tensor | None:
-    """The numbers of the rows to keep, if the others are enough to pay for compacting `grad` and
-    `rowwise`. `multiply_adds` are those of backward on all the rows.
+def _kept_rows(grad: Tensor, rowwise: Sequence[Tensor | None], multiply_adds: int) -> Tensor | None:
+    """The numbers of the rows to keep, if the others are enough to pay for compacting, or hold a
+    NaN or an infinity, which a product with zero would spread.
     """
-    if is_too_small(multiply_adds) or is_watched() or is_grad_enabled():
-        return None
-    if not _C.are_readable(grad, *rowwise):
-        return None
     elements = sum(tensor.numel() for tensor in {grad, *rowwise} if tensor is not None)
     copying = COMPACTION_COST_PER_ELEMENT * elements
     # The share of zero rows at which the work that they save equals the cost of copying the rest.
-    share = (COMPACTION_COST + copying) / (multiply_adds + copying)
-    flags = _C.nonzero_rows(grad, 1 + int(share * (grad.numel() // grad.shape[-1])))
-    return None if flags is None else flags.nonzero().squeeze(1)
+    share = (COMPACTION_COST + copying) / (multiply_adds + copying + 1)
+    flags = _C.nonzero_rows(grad, rowwise, 1 + int(share * (grad.numel() // grad.shape[-1])))
+    return flags.nonzero().squeeze(1) if isinstance(flags, Tensor) else None
 
 
 def without_zero_rows(
@@ -46,8 +42,11 @@ def without_zero_rows(
     rowwise: list[Tensor | None],
     multiply_adds: int,
 ) -> Grads:
-    """`backward(grad, rowwise)`, whose first result is the one that has rows."""
-    kept = kept_rows(grad, rowwise, multiply_adds)
+    """`backward(grad, rowwise)`, for a `grad` that `has_zero_rows`.
+
+    Its first result is the one that has rows. `multiply_adds` are its cost on all the rows.
+    """
+    kept = _kept_rows(grad, rowwise, multiply_adds)
     if kept is None:
         return backward(grad, rowwise)
     # In place, so that the whole tensors are freed. Two places may hold one tensor.

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnn.core import checks, zero_rows
+from torchnn.core import checks
 from torchnn.core.checks import as_rows
 from torchnn.core.extension import _C
 from torchnn.core.function import Function
@@ -20,6 +20,7 @@ from torchnn.core.internals import is_recording_for_export, is_watched, wanted_g
 from torchnn.core.kernel import Grads, kernel
 from torchnn.core.multiply import multiply
 from torchnn.core.run import run
+from torchnn.core.zero_rows import has_zero_rows, without_zero_rows
 
 # Asking autograd which gradients it will use takes as long as a product of this many multiply-adds.
 WORTH_ASKING = 1 << 22
@@ -92,13 +93,11 @@ def backward_by(compute: Callable[..., Grads], ctx: Any, grad: Tensor) -> Grads:
     factor = x if weight is None else weight
     one_product = 0 if factor is None else grad.numel() * factor.shape[-1]
     needs = (*needed_grads(ctx, one_product), False)[:3]
-    work = one_product * (needs[0] + needs[1])
-    if zero_rows.is_too_small(work):
+    if not has_zero_rows(grad):
         return tuple(compute(grad, x, weight, needs))
+    work = one_product * (needs[0] + needs[1])
     return tuple(
-        zero_rows.without_zero_rows(
-            lambda g, rows: compute(g, *rows, weight, needs), grad, [x], work
-        )
+        without_zero_rows(lambda g, rows: compute(g, *rows, weight, needs), grad, [x], work)
     )
 
 

@@ -22,7 +22,7 @@ from torchnn.core.chain import add
 from torchnn.core.function import Function
 from torchnn.core.internals import is_watched, release_saved_tensors, wanted_grads
 from torchnn.core.kernel import Grads
-from torchnn.core.zero_rows import without_zero_rows
+from torchnn.core.zero_rows import has_zero_rows, without_zero_rows
 from torchnn.ops.dense import dense_backward, dense_forward
 from torchnn.ops.transposed_dense import transposed_dense_backward
 
@@ -67,7 +67,7 @@ class FeedForwardFunction(Function):
         weights, rowwise = saved[:count], [x, *saved[count:]]
         del x, saved
         backward = partial(_backward, ctx, weights, needs, second_grads)
-        if grad is None or second_grads:
+        if grad is None or second_grads or not has_zero_rows(grad):
             return None, *backward(grad, rowwise)
         work = rowwise[1].numel() * grad.shape[-1] * count * (needs[1] + needs[2])
         return None, *without_zero_rows(backward, grad, rowwise, work)

@@ -15,13 +15,13 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from torchnn.core import zero_rows
 from torchnn.core.activation import ACTIVATIONS
 from torchnn.core.chain import add
 from torchnn.core.extension import _C
 from torchnn.core.function import Function
 from torchnn.core.internals import release_saved_tensors
 from torchnn.core.kernel import Grads, kernel, when_compiling_for_cpu
+from torchnn.core.zero_rows import has_zero_rows, without_zero_rows
 from torchnn.ops.dense import (
     dense_backward,
     dense_forward,
@@ -225,7 +225,7 @@ class SequentialFunction(Function):
         rest = ctx.activations, needs[1:]
         if intermediate_grads:
             return None, *_second_backward(grad, intermediate_grads, inputs, weights, gates, *rest)
-        if zero_rows.is_too_small(ctx.multiply_adds):
+        if not has_zero_rows(grad):
             return None, *sequential_backward(grad, inputs, weights, gates, *rest)
 
         def backward(grad: Tensor, rowwise: list[Tensor | None]) -> Grads:
@@ -235,7 +235,7 @@ class SequentialFunction(Function):
 
         inputs += gates
         del gates
-        return None, *zero_rows.without_zero_rows(backward, grad, inputs, ctx.multiply_adds)
+        return None, *without_zero_rows(backward, grad, inputs, ctx.multiply_adds)
 
     @staticmethod
     def jvp(ctx: Any, _: None, x_dot: Tensor, *parameter_dots: Tensor) -> tuple[Tensor, ...]:
