@@ -4,6 +4,8 @@
 //   dv = dropout(p)^T g           dp = dropout(g v^T)       ds = p (dp - sum of g o)
 //   dq = scale ds k               dk = scale ds^T q
 //
+// A tile is taken in strips of a few queries, and each strip skips the keys that it cannot see.
+//
 // Forward keeps each query's largest score and the reciprocal of its sum of exponentials. From
 // those backward finds p again, in the same tiles. Tensors are (batch, heads, positions, features).
 #include "../gemm/multiply.h"
@@ -13,13 +15,21 @@
 
 TORCHNN_BEGIN_KERNELS
 
-// A tile's keys. Its columns are then near enough for a product to read it transposed, in place.
-constexpr Index kTileKeys = kNearStride;
-// A tile's queries. Each tile packs its keys again, which many queries make up for. But a causal
-// mask wastes half of each square on the diagonal, so then a tile takes a small share of them all.
-constexpr Index kMostTileQueries = 192, kFewestTileQueries = 36, kTilesUnderMask = 10;
-// Backward cuts each head of keys into as many tasks as it takes to have this many.
-constexpr Index kFewestTasks = 16;
+// A tile's sides. Each tile packs its keys, which many queries make up for. Tiles shrink where
+// there would otherwise be too few to share among kMostThreads.
+constexpr Index kMostTileKeys = 512 / sizeof(Real), kFewestTileKeys = 64;
+constexpr Index kMostTileQueries = 192, kFewestTileQueries = 48;
+constexpr Index kMostThreads = 64;
+
+struct Interval {
+  Index first = 0, last = 0;
+
+  Index size() const { return last - first; }
+  bool holds(Index i) const { return first <= i && i < last; }
+  bool meets(Interval other) const {
+    return std::max(first, other.first) < std::min(last, other.last);
+  }
+};
 
 TORCHNN_INLINE Matrix head_of(const View& tensor, Index batch, Index head) {
   const Matrix first =
@@ -50,6 +60,40 @@ inline void gather_mask(const Matrix mask, const Tile to) {
   }
 }
 
+// The right factor of several products, and the panels that it has been packed into, if any.
+struct RightFactor {
+  Matrix matrix;
+  Real* panels;
+};
+
+// What a strip of kPanelRows rows takes of a product. The columns start at a whole panel.
+struct StripPart {
+  Interval cols, depth;
+};
+
+// out = left right, or out += left right. Each strip may skip what lies outside `part_at(top)`.
+template <class PartAt>
+void multiply_parts(const Tile out, bool adds, const Matrix& left, const RightFactor& right,
+                    const PartAt& part_at) {
+  if (!right.panels) {
+    const Matrix whole = matrix_in(out, left.rows, right.matrix.cols);
+    return multiply({whole, left, right.matrix, adds ? whole : Matrix{}});
+  }
+  const Epilogue epilogue{out, adds ? out : Tile{}, {}, false};
+  for (Index top = 0; top < left.rows; top += kPanelRows) {
+    const auto [cols, depth] = part_at(top);
+    if (depth.size() <= 0) continue;
+    const auto* kernels =
+        &kPanelKernels[0][(std::min(kPanelRows, left.rows - top) - 1) * kPanelVectors];
+    Factors factors{
+        left.at<Real>(top, depth.first), left.row_stride, left.col_stride, {}, depth.size()};
+    for (Index col = cols.first; col < cols.last; col += kPanelCols) {
+      factors.panel = {right.panels + col * left.cols + depth.first * kPanelCols, kPanelCols};
+      kernels[std::min(kPanelCols - 1, cols.last - col - 1) / kLanes](factors, epilogue, top, col);
+    }
+  }
+}
+
 class Attention {
  public:
   Attention(const View& q, const View& k, const View& v, const View& mask, const View& key,
@@ -64,64 +108,54 @@ class Attention {
     check(v, {batches_, k.shape[1], keys_, v.shape[3]});
     if (mask) check(mask, {batches_, heads_, queries_, keys_}, true);
     if (key) dropout_.emplace(key, p);
-    const Index share = is_causal || mask ? queries_ / kTilesUnderMask : queries_;
+    const Index key_heads = batches_ * k.shape[1];
+    width_ = key_heads * keys_ >= kMostThreads * kMostTileKeys ? kMostTileKeys : kFewestTileKeys;
+    // The general product has faster ways with very few rows, and with pairs of bfloat16.
+    packs_ = queries_ > kFewRows && !uses_pairs({{}, {}, head_of(k, 0, 0)});
+    const Index share = key_heads * queries_ / kMostThreads / kPanelRows * kPanelRows;
     const Index most =
-        std::clamp(round_up(share, kPanelRows), kFewestTileQueries, kMostTileQueries);
-    height_ = even_part(queries_, most, kPanelRows);
-    blocks_ = ceil_div(queries_, height_);
+        packs_ ? kMostTileQueries : std::clamp(share, kFewestTileQueries, kMostTileQueries);
+    height_ = std::min(queries_, even_part(queries_, most, kPanelRows));
+    blocks_ = ceil_div(queries_, height_), tiles_ = ceil_div(keys_, width_);
   }
 
   void forward(const View& out, const View& statistics) const {
-    for_each_task(batches_ * heads_ * blocks_, height_, [&](Index task, Space& space) {
-      // Early and late blocks take turns, as under a causal mask the late ones have more to do.
-      const Index turn = task % blocks_, block = turn % 2 ? blocks_ - 1 - turn / 2 : turn / 2;
-      forward_block(queries(task / blocks_ / heads_, task / blocks_ % heads_, block), space, out,
-                    statistics);
+    for_each_share(batches_ * heads_, 1, [&](Index head, Share share, Space& space) {
+      for (Index turn = 0; turn < blocks_; ++turn) {
+        // Early and late blocks take turns, as under a causal mask the late ones have more to do.
+        const Index block = turn % 2 ? blocks_ - 1 - turn / 2 : turn / 2;
+        const Queries own = part_of(queries(head / heads_, head % heads_, block), turn, share);
+        if (own.count) forward_block(own, space, out, statistics);
+      }
     });
   }
 
+  // A thread with a whole head of keys visits each tile once. One with a share of it finds dq for
+  // that share of the queries, and dk and dv for that share of the keys, so two threads may compute
+  // a tile's scores. Either way each sum has one owner, who adds its terms in the same order.
   // A gradient that is not wanted may be missing.
   void backward(const View& grad, const View& out, const View& statistics, const View& grad_q,
                 const View& grad_k, const View& grad_v) const {
     for (const View* each : {&grad, &out}) check(*each, {batches_, heads_, queries_, v_.shape[3]});
     check(statistics, {batches_, heads_, 2, queries_});
-    const Index key_heads = batches_ * k_.shape[1], items = group_ * blocks_;
-    const Index parts = std::min(items, ceil_div(kFewestTasks, key_heads));
-    const Index k_width = padded(k_.shape[3]), width = k_width + padded(v_.shape[3]);
-    const auto put = [&](Index key_head, const Tile sums) {
-      const Index batch = key_head / k_.shape[1], head = key_head % k_.shape[1];
-      if (grad_k) scatter(sums, head_of(grad_k, batch, head));
-      if (grad_v) scatter({sums.at(0, k_width), sums.pitch}, head_of(grad_v, batch, head));
-    };
-    // Each part of a head sums dk and dv for its own queries. The parts are then added in order.
-    const Table parts_sums(parts > 1 ? key_heads * parts * keys_ : 0, width);
-    for_each_task(key_heads * parts, items / parts * height_, [&](Index task, Space& space) {
-      if (parts == 1 && !space.key_sums) space.key_sums.emplace(keys_, width);
-      const Tile sums =
-          parts > 1 ? Tile{parts_sums[task * keys_], parts_sums.pitch} : *space.key_sums;
-      std::fill_n(sums.data, keys_ * sums.pitch, 0);
-      const Matrix dk = grad_k ? matrix_in(sums, keys_, k_.shape[3]) : Matrix{};
-      const Matrix dv =
-          grad_v ? matrix_in(sums, keys_, width).block(0, k_width, keys_, v_.shape[3]) : Matrix{};
-      const Index first_head = task / parts % k_.shape[1] * group_;
-      for (Index item = task % parts; item < items; item += parts) {
-        const Queries own =
-            queries(task / parts / k_.shape[1], first_head + item / blocks_, item % blocks_);
-        backward_block(own, space, own.of(grad), own.of(out), statistics,
-                       grad_q ? own.of(grad_q) : Matrix{}, dk, dv);
-      }
-      if (parts == 1) put(task, sums);
-    });
-    if (parts == 1) return;
-    parallel_for(key_heads, 1, [&](Index begin, Index end) {
-      for (Index head = begin; head < end; ++head) {
-        Real* const sums = parts_sums[head * parts * keys_];
-        for (Index part = 1; part < parts; ++part) {
-          const Real* const terms = parts_sums[(head * parts + part) * keys_];
-          for (Index i = 0; i < keys_ * parts_sums.pitch; ++i) sums[i] += terms[i];
+    for_each_share(batches_ * k_.shape[1], group_, [&](Index index, Share share, Space& space) {
+      const Index batch = index / k_.shape[1], key_head = index % k_.shape[1];
+      const Interval tiles = grad_k || grad_v ? share.of(tiles_) : Interval{};
+      const Interval keys{tiles.first * width_, std::min(tiles.last * width_, keys_)};
+      const KeySums dk(grad_k, batch, key_head, keys), dv(grad_v, batch, key_head, keys);
+      for (Index head = key_head * group_; head < (key_head + 1) * group_; ++head) {
+        for (Index block = 0; block < blocks_; ++block) {
+          const auto take = [&](const Queries& own, bool finds_dq, Interval own_keys) {
+            backward_block(own, space, own.of(grad), own.of(out), statistics,
+                           finds_dq ? own.of(grad_q) : Matrix{}, own_keys, dk, dv);
+          };
+          const Queries all = queries(batch, head, block);
+          const Queries own = part_of(all, block, grad_q ? share : Share{});
+          take(all, own.count == all.count, keys);
+          if (own.count && own.count < all.count) take(own, true, {});
         }
-        put(head, {sums, parts_sums.pitch});
       }
+      dk.put(), dv.put();
     });
   }
 
@@ -138,33 +172,104 @@ class Attention {
     }
   };
 
+  // The part of a head that falls to one thread, in kSlices of the whole.
+  struct Share : Interval {
+    static constexpr Index kSlices = 1024;
+
+    Interval of(Index count) const { return {first * count / kSlices, last * count / kSlices}; }
+  };
+
+  // The gradient of some keys or values, while it is being summed.
+  class KeySums {
+   public:
+    KeySums(const View& grad, Index batch, Index head, Interval keys)
+        : target_(grad && keys.size() > 0
+                      ? rows_of(head_of(grad, batch, head), keys.first, keys.size())
+                      : Matrix{}),
+          sums_(target_.rows, target_.cols),
+          first_(keys.first) {
+      std::fill_n(sums_.data, target_.rows * sums_.pitch, 0);
+    }
+    explicit operator bool() const { return bool(target_); }
+    Tile from(Index key) const { return {sums_[key - first_], sums_.pitch}; }
+    void put() const {
+      if (target_) scatter(sums_, target_);
+    }
+
+   private:
+    const Matrix target_;
+    const Table sums_;
+    const Index first_;
+  };
+
   // A thread's memory.
   struct Space {
-    Table scores, slopes, bias, sums, numbers;
-    std::optional<Table> key_sums{};
+    Table scores, slopes, bias;  // a tile each
+    Table sums, q, g;            // a row for each query
+    Table q_panels, g_panels, key_panels;
+    Table numbers;                                              // three for each query
+    std::array<bool, kMostTileQueries / kPanelRows> is_idle{};  // for each strip of queries
+
+    // A tile's rows have a spare vector, or its columns would evict each other from the cache.
+    Space(Index height, Index width, Index features)
+        : scores(height, width + kLanes),
+          slopes(height, width + kLanes),
+          bias(height, width),
+          sums(height, features),
+          q(height, features),
+          g(height, features),
+          q_panels(height, round_up(features, kPanelCols)),
+          g_panels(height, round_up(features, kPanelCols)),
+          key_panels(width, round_up(features, kPanelCols)),
+          numbers(3, height) {
+      bias.fill(0, 0);
+    }
   };
 
   // The scores of some queries and keys: the products, and what finishes them.
   struct Scores {
     Tile products, bias;
-    Index first_key, keys;
+    Index first_key, keys, strips;
     Index diagonal;  // query r sees no key beyond column r + diagonal
     Real scale;
+    const Interval* seen;  // for each strip of queries, the columns outside which it sees nothing
 
     // Calls function(c, s) with a row's scores, and fills the rest of it with zeros in `tiles`.
     template <class Function, class... Tiles>
     TORCHNN_INLINE void each(Index r, const Function& function, Tiles... tiles) const {
-      const Index seen = visible(r);
+      const Interval span = seen_by(r);
+      const Index last = std::min(span.last, r + diagonal + 1);
       const auto at = [&](Index c) {
         return load(products.at(r, c)) * scale + load(bias.at(r, c));
       };
       Index c = 0;
-      for (; c + kLanes <= seen; c += kLanes) function(c, at(c));
-      if (c < seen) function(c, first_lanes(seen - c) ? at(c) : splat(-kInfinity)), c += kLanes;
+      for (; c < span.first; c += kLanes) (store(tiles.at(r, c), Vec{}), ...);
+      for (; c + kLanes <= last; c += kLanes) function(c, at(c));
+      if (c < last) function(c, first_lanes(last - c) ? at(c) : splat(-kInfinity)), c += kLanes;
       for (; c < keys; c += kLanes) (store(tiles.at(r, c), Vec{}), ...);
     }
-    TORCHNN_INLINE Index visible(Index r) const {
-      return std::clamp<Index>(r + diagonal + 1, 0, keys);
+    TORCHNN_INLINE Interval seen_by(Index r) const { return seen[std::size_t(r) / kPanelRows]; }
+
+    // out = left right, for a column of `right` for each key.
+    void find(const Tile out, const Matrix& left, const RightFactor& right) const {
+      multiply_parts(out, false, left, right,
+                     [&](Index top) { return StripPart{seen_by(top), {0, left.cols}}; });
+    }
+    // out += weights right, for a tile of weights and a row of `right` for each key.
+    void add_to_queries(const Tile out, const Matrix& weights, const RightFactor& right) const {
+      multiply_parts(out, true, weights, right,
+                     [&](Index top) { return StripPart{{0, right.matrix.cols}, seen_by(top)}; });
+    }
+    // out += weights^T right, for a row of `right` for each query.
+    void add_to_keys(const Tile out, const Matrix& weights, const RightFactor& right) const {
+      multiply_parts(out, true, weights.transposed(), right, [&](Index top) {
+        const Interval own{top, top + kPanelRows};
+        Index first = 0, last = strips;
+        while (first < last && !seen[first].meets(own)) ++first;
+        while (first < last && !seen[last - 1].meets(own)) --last;
+        return StripPart{{0, right.matrix.cols},
+                         {first * kPanelRows, std::min(last * kPanelRows, weights.rows)}};
+      });
     }
   };
 
@@ -178,51 +283,103 @@ class Attention {
     return {batch, head, block * height_, std::min(height_, queries_ - block * height_)};
   }
 
+  // What a share takes of the block that comes at `place` among its head's. Packed products give a
+  // strip the same bits in any block. The general product's depend on the block, which stays whole.
+  Queries part_of(Queries block, Index place, Share share) const {
+    const Index step = packs_ ? kPanelRows : height_, steps = ceil_div(height_, step);
+    const Interval own = share.of(blocks_ * steps);
+    const auto row_at = [&](Index i) {
+      return std::clamp<Index>((i - place * steps) * step, 0, block.count);
+    };
+    return {block.batch, block.head, block.first + row_at(own.first),
+            row_at(own.last) - row_at(own.first)};
+  }
+
+  // Calls function(index, share, space) for `count` heads, or groups of `group` heads.
   template <class Function>
-  void for_each_task(Index count, Index queries_each, const Function& function) const {
-    const Index work = queries_each * keys_ * (q_.shape[3] + 8),
-                features = std::max(q_.shape[3], v_.shape[3]);
-    parallel_for(count, ceil_div(kProductGrain / 4, work), [&](Index begin, Index end) {
+  void for_each_share(Index count, Index group, const Function& function) const {
+    constexpr Index kSlices = Share::kSlices;
+    const Index work = group * queries_ * keys_ * (q_.shape[3] + 8);
+    const Index grain = ceil_div(kProductGrain / 4 * kSlices, work);
+    parallel_for(count * kSlices, grain, [&](Index begin, Index end) {
       const DenormalScope scope(Denormals::flush);
-      Space space{{height_, kTileKeys},
-                  {height_, kTileKeys},
-                  {height_, kTileKeys},
-                  {height_, features},
-                  {3, height_}};
-      space.bias.fill(0, 0);
-      for (Index task = begin; task < end; ++task) function(task, space);
+      Space space(height_, width_, std::max(q_.shape[3], v_.shape[3]));
+      for (Index index = begin / kSlices; index * kSlices < end; ++index) {
+        const Index first = std::max<Index>(begin - index * kSlices, 0);
+        function(index, Share{{first, std::min(end - index * kSlices, kSlices)}}, space);
+      }
     });
   }
 
-  // Calls function(scores, k, v) for each tile of keys that any of the queries may see.
+  // A left factor, with its rows side by side in `room`.
+  Matrix compact(const Matrix& rows, const Tile room) const {
+    if (!packs_) return rows;
+    gather(rows, room);
+    return matrix_in(room, rows.rows, rows.cols);
+  }
+
+  RightFactor packed(const Matrix& right, const Tile room) const {
+    if (packs_) pack(right, room.data);
+    return {right, packs_ ? room.data : nullptr};
+  }
+
+  // Narrows an interval to the columns that a mask shows to any of these rows.
+  static Interval unmasked(Interval span, const Tile bias, Index rows) {
+    const auto is_hidden = [&](Index first, Index last) {
+      Ints is_seen{};
+      for (Index c = first; c < last; c += kLanes) {
+        Ints in_column{};
+        for (Index r = 0; r < rows; ++r) in_column |= load(bias.at(r, c)) != -kInfinity;
+        is_seen |= in_column & first_lanes(last - c);
+      }
+      return sum_lanes(is_seen ? splat(1) : Vec{})[0] == 0;
+    };
+    auto& [first, last] = span;
+    while (last > 0 && is_hidden((last - 1) & -kLanes, last)) last = (last - 1) & -kLanes;
+    while (first + kPanelCols < last && is_hidden(first, first + kPanelCols)) first += kPanelCols;
+    return span;
+  }
+
+  // Calls function(scores, k, v) for each tile of `keys` that any of the queries may see.
   template <class Function>
-  void for_each_tile(const Queries& own, Space& space, const Function& function) const {
-    const Index end = is_causal_ ? std::min(keys_, own.first + own.count) : keys_;
-    for (Index start = 0; start < end; start += kTileKeys) {
-      Index first = 0, last = std::min(kTileKeys, end - start);
+  void for_each_tile(const Queries& own, const Matrix& q, Interval keys, Space& space,
+                     const Function& function) const {
+    const Index end = is_causal_ ? std::min(keys.last, own.first + own.count) : keys.last;
+    const Index strips = ceil_div(own.count, kPanelRows);
+    for (Index start = keys.first; start < end; start += width_) {
+      const Index width = std::min(width_, end - start);
+      const Index diagonal = is_causal_ ? own.first - start : width;
       Tile bias{space.bias.data, 0};
       if (mask_) {
-        Matrix block = own.of(mask_).block(0, start, own.count, last);
+        Matrix block = own.of(mask_).block(0, start, own.count, width);
         block.rows = block.row_stride ? block.rows : 1;
         bias.pitch = block.row_stride ? space.bias.pitch : 0;
         gather_mask(block, bias);
-        const auto is_hidden = [&](Index col) {
-          Ints is_seen{};
-          for (Index r = block.rows; r-- > 0;) is_seen |= load(bias.at(r, col)) != -kInfinity;
-          return sum_lanes(is_seen & first_lanes(last - col) ? splat(1) : Vec{})[0] == 0;
-        };
-        while (last > 0 && is_hidden((last - 1) & -kLanes)) last = (last - 1) & -kLanes;
-        if (last == 0) continue;
-        while (is_hidden(first)) first += kLanes;
-        bias.data += first;
       }
-      const Index first_key = start + first, keys = last - first;
-      const Matrix k = rows_of(head_of(k_, own.batch, own.head / group_), first_key, keys);
-      const Matrix v = rows_of(head_of(v_, own.batch, own.head / group_), first_key, keys);
-      multiply({matrix_in(space.scores, own.count, keys), own.of(q_), k.transposed()});
-      function(Scores{space.scores, bias, first_key, keys,
-                      is_causal_ ? own.first - first_key : keys, scale_},
-               k, v);
+      Interval seen[kMostTileQueries / kPanelRows], all{width, 0};
+      for (Index strip = 0; strip < strips; ++strip) {
+        const Index top = strip * kPanelRows, rows = std::min(kPanelRows, own.count - top);
+        Interval span{
+            0, space.is_idle[strip] ? 0 : std::clamp<Index>(top + rows + diagonal, 0, width)};
+        if (mask_) span = unmasked(span, {bias.at(top, 0), bias.pitch}, bias.pitch ? rows : 1);
+        if (span.last) all = {std::min(all.first, span.first), std::max(all.last, span.last)};
+        seen[strip] = span;
+      }
+      if (all.last == 0) continue;
+      for (Interval& span : seen) {
+        if (span.last) span.first -= all.first, span.last -= all.first;
+      }
+      bias.data += all.first;
+      const Scores scores{space.scores, bias,   start + all.first,
+                          all.size(),   strips, diagonal - all.first,
+                          scale_,       seen};
+      const auto of_keys = [&](const View& tensor) {
+        return rows_of(head_of(tensor, own.batch, own.head / group_), scores.first_key,
+                       scores.keys);
+      };
+      const Matrix k = of_keys(k_);
+      scores.find(space.scores, q, packed(k.transposed(), space.key_panels));
+      function(scores, k, of_keys(v_));
     }
   }
 
@@ -233,16 +390,15 @@ class Attention {
 
   TORCHNN_NOINLINE void forward_block(const Queries own, Space& space, const View& out,
                                       const View& statistics) const {
-    const Index width = v_.shape[3];
+    const Index features = v_.shape[3];
     const Tile sums = space.sums, p = space.scores;
     Real *const peaks = space.numbers[0], *const totals = space.numbers[1],
                 *const decays = space.numbers[2];
     // The lowest finite number, so that a masked score less the peak is -inf and not NaN.
     space.numbers.fill(0, kLowest), space.numbers.fill(1, 0), space.numbers.fill(2, 0);
-    const Matrix result = matrix_in(sums, own.count, width);
+    std::fill_n(sums.data, own.count * sums.pitch, 0);
     const std::optional<DropoutMask> dropout = dropout_;
-    bool is_first = true;
-    for_each_tile(own, space, [&](const Scores scores, const Matrix&, const Matrix& v) {
+    const auto add_tile = [&](const Scores scores, const Matrix&, const Matrix& v) {
       // Each pass takes all the rows, so that the processor overlaps their short dependent chains.
       for (Index r = 0; r < own.count; ++r) {
         Vec peak = splat(peaks[r]), other = peak;  // two in turn, to halve the chain
@@ -267,16 +423,16 @@ class Attention {
               store(p.at(r, c), dropout ? e * (*dropout)(start + c) : e);
             },
             p);
+        if (totals[r] != 0 && decays[r] != 1) scale_row(sums.at(r, 0), features, decays[r]);
         totals[r] = totals[r] * decays[r] + sum_lanes(total)[0];
-        if (!is_first && decays[r] != 1) scale_row(sums.at(r, 0), width, decays[r]);
       }
-      multiply({result, matrix_in(p, own.count, scores.keys), v, is_first ? Matrix{} : result});
-      is_first = false;
-    });
-    if (is_first) std::fill_n(sums.data, own.count * sums.pitch, 0);
+      scores.add_to_queries(sums, matrix_in(p, own.count, scores.keys),
+                            packed(v, space.key_panels));
+    };
+    for_each_tile(own, compact(own.of(q_), space.q), {0, keys_}, space, add_tile);
     for (Index r = 0; r < own.count; ++r) {
       totals[r] = totals[r] == 0 ? 0 : 1 / totals[r];  // a query that sees no key gives zeros
-      scale_row(sums.at(r, 0), width, totals[r]);
+      scale_row(sums.at(r, 0), features, totals[r]);
     }
     scatter(sums, own.of(out));
     scatter(space.numbers, own.statistics_in(statistics));
@@ -286,55 +442,56 @@ class Attention {
     for (Index c = 0; c < count; c += kLanes) store(row + c, load(row + c) * factor);
   }
 
-  TORCHNN_NOINLINE void backward_block(const Queries own, Space& space, const Matrix& g,
+  // Finds `grad_q` if that is given, and adds to the sums of `own_keys`.
+  TORCHNN_NOINLINE void backward_block(const Queries own, Space& space, const Matrix& grad,
                                        const Matrix& out, const View& statistics,
-                                       const Matrix& grad_q, const Matrix& dk,
-                                       const Matrix& dv) const {
-    const Tile p = space.scores, ds = space.slopes;
-    const Matrix dq = matrix_in(space.sums, own.count, q_.shape[3]);
+                                       const Matrix& grad_q, Interval own_keys, const KeySums& dk,
+                                       const KeySums& dv) const {
+    const Interval keys = grad_q ? Interval{0, keys_} : own_keys;
+    if (!keys.meets({0, is_causal_ ? own.first + own.count : keys_})) return;
+    for (Index top = 0; top < own.count; top += kPanelRows) {
+      space.is_idle[top / kPanelRows] =
+          is_zero(rows_of(grad, top, std::min(kPanelRows, own.count - top)));
+    }
+    const Tile p = space.scores, ds = space.slopes, dq = space.sums;
     const std::optional<DropoutMask> dropout = dropout_;
     const Real *const peaks = space.numbers[0], *const inverses = space.numbers[1];
     Real* const dots = space.numbers[2];
-    bool is_first = true;
-    if (!is_zero(g)) {
-      gather(own.statistics_in(statistics), space.numbers);
-      find_dots(g, out, space, dots);
-      for_each_tile(own, space, [&](const Scores scores, const Matrix& k, const Matrix& v) {
-        const Matrix probabilities = matrix_in(p, own.count, scores.keys),
-                     slopes = matrix_in(ds, own.count, scores.keys);
-        multiply({slopes, g, v.transposed()});
-        for (Index r = 0; r < own.count; ++r) {
-          const Index start = row_start(own, r) + scores.first_key;
-          const Vec peak = splat(peaks[r]), inverse = splat(inverses[r]), dot = splat(dots[r]);
-          scores.each(
-              r,
-              [&](Index c, Vec s) {
-                const Vec whole = exp(s - peak) * inverse;
-                const Vec kept = dropout ? whole * (*dropout)(start + c) : whole;
-                store(p.at(r, c), kept);
-                store(ds.at(r, c), (kept * load(ds.at(r, c)) - whole * dot) * scores.scale);
-              },
-              p, ds);
-        }
-        const auto add_to_keys = [&](const Matrix& sums, const Matrix& left, const Matrix& right) {
-          const Matrix part = rows_of(sums, scores.first_key, scores.keys);
-          multiply({part, left.transposed(), right, part});
-        };
-        if (dv) add_to_keys(dv, probabilities, g);
-        if (dk) add_to_keys(dk, slopes, own.of(q_));
-        if (grad_q) multiply({dq, slopes, k, is_first ? Matrix{} : dq});
-        is_first = false;
-      });
-    }
-    if (is_first) std::fill_n(space.sums.data, own.count * space.sums.pitch, 0);
-    if (grad_q) scatter(space.sums, grad_q);
+    const Matrix q = compact(own.of(q_), space.q), g = compact(grad, space.g);
+    const RightFactor q_factor = packed(q, space.q_panels), g_factor = packed(g, space.g_panels);
+    gather(own.statistics_in(statistics), space.numbers);
+    find_dots(g, out, space, dots);
+    std::fill_n(dq.data, own.count * dq.pitch, 0);
+    for_each_tile(own, q, keys, space, [&](const Scores scores, const Matrix& k, const Matrix& v) {
+      scores.find(ds, g, packed(v.transposed(), space.key_panels));
+      for (Index r = 0; r < own.count; ++r) {
+        const Index start = row_start(own, r) + scores.first_key;
+        const Vec peak = splat(peaks[r]), inverse = splat(inverses[r]), dot = splat(dots[r]);
+        scores.each(
+            r,
+            [&](Index c, Vec s) {
+              const Vec whole = exp(s - peak) * inverse;
+              const Vec kept = dropout ? whole * (*dropout)(start + c) : whole;
+              store(p.at(r, c), kept);
+              store(ds.at(r, c), (kept * load(ds.at(r, c)) - whole * dot) * scores.scale);
+            },
+            p, ds);
+      }
+      const Matrix probabilities = matrix_in(p, own.count, scores.keys),
+                   slopes = matrix_in(ds, own.count, scores.keys);
+      if (grad_q) scores.add_to_queries(dq, slopes, packed(k, space.key_panels));
+      if (!own_keys.holds(scores.first_key)) return;
+      if (dk) scores.add_to_keys(dk.from(scores.first_key), slopes, q_factor);
+      if (dv) scores.add_to_keys(dv.from(scores.first_key), probabilities, g_factor);
+    });
+    if (grad_q) scatter(dq, grad_q);
   }
 
   // The sum of g o for each query, which equals that of p dp.
-  static void find_dots(const Matrix& g, const Matrix& out, const Space& space, Real* dots) {
+  void find_dots(const Matrix& g, const Matrix& out, const Space& space, Real* dots) const {
     std::fill_n(dots, g.rows, 0);
-    for (Index first = 0; first < g.cols; first += kTileKeys) {
-      const Index cols = std::min(kTileKeys, g.cols - first);
+    for (Index first = 0; first < g.cols; first += width_) {
+      const Index cols = std::min(width_, g.cols - first);
       const Tile a = read(g.block(0, first, g.rows, cols), space.scores.data);
       const Tile b = read(out.block(0, first, g.rows, cols), space.slopes.data);
       for (Index r = 0; r < g.rows; ++r) {
@@ -349,7 +506,10 @@ class Attention {
   const bool is_causal_;
   const Real scale_;
   std::optional<DropoutMask> dropout_;
-  Index batches_, heads_, queries_, keys_, group_, height_, blocks_;
+  Index batches_, heads_, queries_, keys_, group_;
+  Index height_, width_;  // of a tile
+  Index blocks_, tiles_;  // along a head's queries, and along its keys
+  bool packs_;
 };
 
 // The output, laid out like q where it has q's shape, and the statistics.
