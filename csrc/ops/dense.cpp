@@ -14,10 +14,12 @@ inline std::optional<Tensor> dense(Tensor x, Tensor weight, OptionalTensor bias)
   return y;
 }
 
-// `needs` says which of the gradients of x, the weight and the bias are wanted.
+// `needs` says which of the gradients of x, the weight and the bias are wanted. With
+// `is_wide`, the weight's is not rounded to half precision.
 inline std::optional<std::array<Tensor, 3>> dense_backward(Tensor grad, OptionalTensor x,
                                                            OptionalTensor weight,
-                                                           std::vector<bool> needs) {
+                                                           std::vector<bool> needs,
+                                                           std::optional<bool> is_wide) {
   require(needs.size() >= 2, "needs must cover the input and the weight");
   require((weight || !needs[0]) && (x || !needs[1]), "a wanted gradient lacks its operand");
   const Matrix g = checked(grad.input_matrix());
@@ -27,7 +29,9 @@ inline std::optional<std::array<Tensor, 3>> dense_backward(Tensor grad, Optional
 
   Tensor grad_x, grad_weight, grad_bias;
   if (needs[0]) grad_x = empty_features(grad, layer.inputs, dtype);
-  if (needs[1]) grad_weight = Tensor::empty(dtype, {g.cols, layer.inputs});
+  if (needs[1])
+    grad_weight =
+        Tensor::empty(is_wide.value_or(false) ? kRealDtype : dtype, {g.cols, layer.inputs});
   if (needs.size() > 2 && needs[2]) grad_bias = Tensor::empty(dtype, {g.cols});
   parameter_gradients(g, layer.x, grad_weight.matrix(), grad_bias.matrix());
   if (grad_x) multiply({grad_x.matrix(), g, layer.weight});

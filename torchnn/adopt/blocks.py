@@ -1,6 +1,7 @@
 """The rule for modules from other libraries, which probes recognise by what they compute."""
 
 from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,10 +24,16 @@ from torchnn.core.autocast import autocast_dtype, cast
 from torchnn.core.dtypes import COMPUTE_DTYPE
 from torchnn.core.extension import _C
 from torchnn.core.internals import Tensors, is_customized, members, weight_and_bias
-from torchnn.ops.dense import DenseFunction, foldable
-from torchnn.ops.feed_forward import FeedForwardFunction
+from torchnn.ops.dense import (
+    AutocastDenseFunction,
+    DenseFunction,
+    foldable,
+    may_pass_cast,
+    wide_dense_backward,
+)
+from torchnn.ops.feed_forward import AutocastFeedForwardFunction, FeedForwardFunction
 from torchnn.ops.norm import NORMS, remembered
-from torchnn.ops.transposed_dense import TransposedDenseFunction
+from torchnn.ops.transposed_dense import TransposedDenseFunction, wide_transposed_dense_backward
 from torchnn.sequential import FUSIBLE
 
 # An MLP's node saves memory more than time, so for a small input its layers are called one by one.
@@ -40,7 +47,14 @@ LARGEST_PROBED_SIZE = 2
 # Enough samples to tell the forms of GELU apart, for a module whose parameters fix no width.
 PROBED_WIDTH = 64
 
-Layer = tuple[Tensor | None, Tensor | None]  # a weight and a bias
+
+class Layer(NamedTuple):
+    """A Dense layer's parameters, as a Linear would hold them."""
+
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    uncast: Tensor | None = None  # the weight, which may have been cast for autocast already
+
 
 # ---- Recognition.
 
@@ -179,20 +193,26 @@ def _product_pays(x: Tensor, weight: Tensor) -> bool:
 
 
 def _weight_and_bias(layer: nn.Module, form: DenseForm, x: Tensor) -> Layer:
-    """As a Linear would hold them."""
     parameters = members(layer)[0]
     weight, bias = parameters[form.weight], parameters[form.bias] if form.bias else None
     if form.is_transposed and checks.is_ordinary(weight):
         # Autocast keeps the cast of a parameter, but not that of a view.
-        weight = (cast(weight, dtype) if (dtype := autocast_dtype(x)) else weight).t()
-    return weight, bias
+        dtype, uncast = autocast_dtype(x), weight.t()
+        return Layer(cast(weight, dtype).t() if dtype else uncast, bias, uncast)
+    return Layer(weight, bias, weight)
 
 
 def _dense(module: nn.Module, form: DenseForm, x: Tensor) -> Tensor:
-    layer = _weight_and_bias(module, form, x)
+    *layer, uncast = _weight_and_bias(module, form, x)
     operands = (x, *layer) if checks.are_layers(x, *layer) else checks.fitting_layers(x, *layer)
+    if not operands:
+        return NotImplemented
+    input, weight, bias = operands
+    if may_pass_cast(uncast, weight):
+        compute = wide_transposed_dense_backward if form.is_transposed else wide_dense_backward
+        return AutocastDenseFunction.apply_directly(input, uncast, bias, (weight,), compute)
     function = TransposedDenseFunction if form.is_transposed else DenseFunction
-    return function.apply_directly(*operands) if operands else NotImplemented
+    return function.apply_directly(*operands)
 
 
 def _norm(parameters: Tensors, form: NormForm, x: Tensor, is_tracked: bool) -> Tensor:
@@ -213,7 +233,8 @@ def _mlp(module: nn.Module, x: Tensor) -> Tensor:
     form = _mlp_form(module)
     if form is None or has_customized_child(module, form):
         return NotImplemented
-    last, *firsts = [_layer_of(_child(module, name), x) for name in form.layers]
+    layers = [_layer_of(_child(module, name), x) for name in form.layers]
+    last, *firsts = [layer[:2] for layer in layers]
     if not all(rules.pays(weight) for weight, _ in (last, *firsts)):
         return NotImplemented
     if not (rules.products_pay(x, last) or rules.is_large_enough(x, FEWEST_FOR_MEMORY_ALONE)):
@@ -232,17 +253,24 @@ def _mlp(module: nn.Module, x: Tensor) -> Tensor:
             return NotImplemented
         x, last = operands[0], (operands[3], operands[4])
         parameters += operands[1:3]
-    y = FeedForwardFunction.apply_directly(form.activation, foldable(x), *last, *parameters)
+    parameters[:0], x = last, foldable(x)
+    uncast = [layer.uncast for layer in layers]
+    if not form.halves and all(map(may_pass_cast, uncast, parameters[::2])):
+        casts, parameters[::2] = tuple(parameters), uncast
+        y = AutocastFeedForwardFunction.apply_directly(form.activation, x, *parameters, casts)
+    else:
+        y = FeedForwardFunction.apply_directly(form.activation, x, *parameters)
     return _child(module, form.dropout)(y) if form.dropout else y
 
 
 def _layer_of(child: nn.Module, x: Tensor) -> Layer:
-    """A Dense child's weight and bias, or None for both if it would not compute as Dense does."""
+    """A Dense child's weight and bias, or an empty Layer if it would not compute as Dense does."""
     if type(child) in FUSIBLE:
-        return weight_and_bias(child)
+        weight, bias = weight_and_bias(child)
+        return Layer(weight, bias, weight)
     form = _usual_layer_form(child)
     assert isinstance(form, DenseForm)  # that is its role
     shape = *x.shape[:-1], getattr(child, form.weight).shape[not form.is_transposed]
     autocast = autocast_dtype(x)
     is_same = _layer_form(child, shape, x.dtype, autocast) == (form, autocast or x.dtype)
-    return _weight_and_bias(child, form, x) if is_same else (None, None)
+    return _weight_and_bias(child, form, x) if is_same else Layer()

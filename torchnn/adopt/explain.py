@@ -11,7 +11,7 @@ from torchnn.adopt.forward import conversion_of, kind_of
 from torchnn.adopt.hub_kernels import hub_layer_conversion
 from torchnn.adopt.layer_probe import DenseForm, NormForm
 from torchnn.adopt.mlp_probe import MLPForm
-from torchnn.adopt.rules import FEWEST, RULES
+from torchnn.adopt.rules import FEWEST, FEWEST_BYTES_OF_TABLE, RULES
 from torchnn.core import checks, internals, product
 from torchnn.sequential import FUSIBLE
 from torchnn.train_step import TrainStep
@@ -59,6 +59,8 @@ def _outcome(module: nn.Module) -> str:
         return f"sped up: {_SMALL_PRODUCTS}"
     if kind is nn.Sequential:
         return "sped up: fuses each run of Linear, norm, activation and dropout"
+    if kind is nn.Embedding:
+        return f"sped up: a dense gradient, for a table from {FEWEST_BYTES_OF_TABLE >> 20} MB"
     if kind not in FEWEST:
         return "sped up"
     where = "in a Sequential, or " * (kind in FUSIBLE) + "along the last dimension, " * (

@@ -157,15 +157,16 @@ _BINDINGS = Conversion, BlockConversion, AttentionConversion, HeadConversion
 def _spare_for(module: nn.Module) -> nn.Module:
     """What `forward` runs on if it is kept after the module has been deleted.
 
-    A Linear or Sequential needs only its dicts of parameters and children, and a block its
-    settings too. Attention may need anything. Any other is small, and serves as its own spare.
+    A Linear or Sequential needs only its dicts of parameters and children, and a block or an
+    Embedding its settings too. Attention may need anything. Any other is small, and serves as its
+    own spare.
     """
-    is_block = kind_of(module) not in (*RULES, *OUTPUT_LAYERS)
-    if not (is_block or isinstance(module, (nn.Linear, nn.Sequential))):
+    has_options = type(module) is nn.Embedding or kind_of(module) not in (*RULES, *OUTPUT_LAYERS)
+    if not (has_options or isinstance(module, (nn.Linear, nn.Sequential))):
         return module
     spare, attends = object.__new__(kind_of(module)), attention.may_attend(module)
     for name, value in vars(module).items():
-        if attends or name in internals.MODULE_STATE or (is_block and is_setting(value, module)):
+        if attends or name in internals.MODULE_STATE or (has_options and is_setting(value, module)):
             vars(spare)[name] = value
     return spare
 

@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from torchnn.adopt import rules
 from torchnn.adopt.logits import deferred_dense
 from torchnn.core import checks, internals
+from torchnn.memory import empty_in_huge_pages
 from torchnn.modules import Dense
 
 OUTPUT_LAYERS = nn.Linear, Dense
@@ -66,7 +67,7 @@ def output_layer(module: nn.Linear, input: Tensor) -> Tensor:
     # `.data`, or by FSDP freeing it. So they get copies, unless autocast has just made those.
     return deferred_dense(
         *[
-            operand.clone(memory_format=torch.contiguous_format)
+            empty_in_huge_pages(operand.shape, operand).copy_(operand)
             if operand is original and operand is not None
             else operand
             for operand, original in zip(operands, given)

@@ -17,12 +17,19 @@ from torchnn import functional as F
 from torchnn import modules
 from torchnn.core import checks, product
 from torchnn.core.extension import _C
-from torchnn.core.internals import buffer, has_function_mode, is_inside_function, weight_and_bias
+from torchnn.core.internals import (
+    buffer,
+    has_function_mode,
+    is_inside_function,
+    parameter,
+    weight_and_bias,
+)
 from torchnn.core.kernel import PLAIN_TENSORS, check_storage
 from torchnn.core.options import loss_options
 from torchnn.norms import describe
-from torchnn.ops.dense import DenseFunction, foldable
+from torchnn.ops.dense import DenseFunction, checked_dense, foldable
 from torchnn.ops.dense_cross_entropy import checked_head
+from torchnn.ops.embedding import EmbeddingFunction
 from torchnn.ops.softmax_cross_entropy import checked_loss
 from torchnn.sequential import ACTIVATION_LAYERS, FusesAs, call_fused
 
@@ -46,6 +53,9 @@ FEWEST: dict[type, int] = {
 }
 FEWEST_FOR_OTHER_ACTIVATIONS = 1 << 18
 FEWEST_FOR_EVALUATING_BATCH_NORM = 1 << 19
+# From this size glibc takes an embedding's gradient fresh from the system on every step. We add its
+# rows on one thread, and so only where they are few.
+FEWEST_BYTES_OF_TABLE, FEWEST_ENTRIES_PER_INDEX = 32 << 20, 4
 # Under torch.compile, autocast or a default device each of our calls costs far more, and then only
 # calls of this size gain.
 FEWEST_WITH_OVERHEAD = 1 << 20
@@ -103,7 +113,25 @@ def linear(module: nn.Linear, input: Tensor) -> Tensor:
     if checks.are_layers(input, *layer):
         return DenseFunction.apply_directly(foldable(input), *layer)
     fitting = checks.fitting_layers(input, *layer)
-    return F.dense(*fitting) if fitting else NotImplemented
+    return checked_dense(layer[0], *fitting) if fitting else NotImplemented
+
+
+def embedding(module: nn.Embedding, input: Tensor) -> Tensor:
+    weight, padding = parameter(module, "weight"), module.padding_idx
+    if _has_overhead() or not (_is_ours(weight) and weight.ndim == 2 and checks.is_tracked(weight)):
+        return NotImplemented
+    is_usual = (
+        not (module.sparse or module.scale_grad_by_freq or module.max_norm is not None)
+        and (padding is None or (type(padding) is int and 0 <= padding < len(weight)))
+        and _C.are_readable(input)
+        and input.dtype is torch.int64
+    )
+    if not is_usual:
+        return NotImplemented
+    is_mostly_zeros = len(weight) >= FEWEST_ENTRIES_PER_INDEX * input.numel()
+    if not (ALWAYS_PAYS or (is_mostly_zeros and weight.nbytes >= FEWEST_BYTES_OF_TABLE)):
+        return NotImplemented
+    return EmbeddingFunction.apply_directly(weight, input, -1 if padding is None else padding)
 
 
 def _stage_pays(x: Tensor, parameters: Sequence[Tensor | None]) -> bool:
@@ -231,6 +259,7 @@ def linear_cross_entropy(
 
 RULES: dict[type, Callable[..., Tensor]] = {
     nn.Linear: linear,
+    nn.Embedding: embedding,
     nn.Sequential: sequential,
     nn.Dropout: dropout,
     nn.Softmax: softmax,

@@ -13,7 +13,7 @@ _FUNCTIONAL = vars(F)
 _get_functions = itemgetter(
     *("linear", "relu", "leaky_relu", "silu", "gelu", "softmax", "dropout"),
     *("mse_loss", "l1_loss", "huber_loss", "cross_entropy", "binary_cross_entropy_with_logits"),
-    *("layer_norm", "rms_norm", "batch_norm"),
+    *("layer_norm", "rms_norm", "batch_norm", "embedding"),
 )
 _ORIGINAL_FUNCTIONS = _get_functions(_FUNCTIONAL), torch.sigmoid, torch.tanh
 

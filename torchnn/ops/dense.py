@@ -67,6 +67,12 @@ def dense_backward(
     )
 
 
+# The same, but our kernel leaves a half-precision weight's gradient in float32.
+wide_dense_backward = kernel(cpu=lambda *args: _C.dense_backward(*args, True))(
+    dense_backward.formula
+)
+
+
 def dense_jvp(
     x: Tensor, weight: Tensor, x_dot: Tensor, weight_dot: Tensor, bias_dot: Tensor | None
 ) -> Tensor:
@@ -117,6 +123,38 @@ class DenseFunction(Function):
         return dense_jvp(x, weight, x_dot, weight_dot, bias_dot)
 
 
+class AutocastDenseFunction(Function):
+    """Dense by the cast of a float32 weight. Its edge leads past the cast to the weight itself, so
+    dW is written once in float32, and not rounded first and then copied.
+
+    The cast comes in a tuple, and so gets no edge. It is saved with its own history, through which
+    a second derivative finds the weight. `compute` is `wide_dense_backward`, or built on it.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        cast: tuple[Tensor],
+        compute: Callable[..., Grads],
+    ) -> Tensor:
+        ctx.compute = compute
+        return DenseFunction.forward(ctx, x, *cast, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Grads:
+        return *backward_by(ctx.compute, ctx, grad), None, None
+
+
+def may_pass_cast(weight: Tensor | None, cast: Tensor | None) -> bool:
+    """Whether autocast has made `cast` of a trainable float32 weight that our kernels can serve."""
+    if weight is None or cast is None or weight.dtype is not torch.float32 or cast.itemsize != 2:
+        return False
+    return checks.are_plain(weight) and checks.is_tracked(cast)
+
+
 class WideDenseFunction(DenseFunction):
     """From plain half-precision rows on the CPU to float32, so that logits are not rounded."""
 
@@ -142,5 +180,12 @@ def dense(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     # A recorded `linear` takes input of any rank, where the formula would fix this call's.
     if checks.has_own_linear(input) or checks.has_own_linear(weight) or is_recording_for_export():
         return torch.nn.functional.linear(input, weight, bias)
-    input, weight, bias = checks.layers(input, weight, bias)
-    return run(DenseFunction, foldable(input), weight, bias)
+    return checked_dense(weight, *checks.layers(input, weight, bias))
+
+
+def checked_dense(given: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Takes the `given` weight, and what `checks.layers` has made of it and the other operands."""
+    if may_pass_cast(given, weight) and checks.are_plain(x, bias):
+        args = foldable(x), given, bias, (weight,), wide_dense_backward
+        return AutocastDenseFunction.apply_directly(*args)
+    return run(DenseFunction, foldable(x), weight, bias)

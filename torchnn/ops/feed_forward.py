@@ -23,8 +23,8 @@ from torchnn.core.function import Function
 from torchnn.core.internals import is_watched, release_saved_tensors, wanted_grads
 from torchnn.core.kernel import Grads
 from torchnn.core.zero_rows import has_zero_rows, without_zero_rows
-from torchnn.ops.dense import dense_backward, dense_forward
-from torchnn.ops.transposed_dense import transposed_dense_backward
+from torchnn.ops.dense import dense_backward, dense_forward, wide_dense_backward
+from torchnn.ops.transposed_dense import transposed_dense_backward, wide_transposed_dense_backward
 
 
 def _times(temporary: Tensor, factor: Tensor) -> Tensor:
@@ -71,6 +71,22 @@ class FeedForwardFunction(Function):
             return None, *backward(grad, rowwise)
         work = rowwise[1].numel() * grad.shape[-1] * count * (needs[1] + needs[2])
         return None, *without_zero_rows(backward, grad, rowwise, work)
+
+
+class AutocastFeedForwardFunction(FeedForwardFunction):
+    """As AutocastDenseFunction. The parameters are followed by a tuple of their casts."""
+
+    @staticmethod
+    def forward(ctx: Any, activation: str, x: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
+        outputs = FeedForwardFunction.forward(ctx, activation, x, *parameters[-1])
+        ctx.backwards = [_WIDE[backward] for backward in ctx.backwards]
+        return outputs
+
+
+_WIDE = {
+    dense_backward: wide_dense_backward,
+    transposed_dense_backward: wide_transposed_dense_backward,
+}
 
 
 def _backward(
