@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from math import prod
 from multiprocessing import get_context
 from typing import Any
 
@@ -20,15 +21,43 @@ import torchnn
 DISTILBERT = "distilbert/distilbert-base-uncased"
 DISTILGPT2 = "distilbert/distilgpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Two shapes that nothing was tuned to. Their weights are random.
+NEOX, QWEN3 = "gpt_neox/GPT-NeoX, 6 × 512", "qwen3/Qwen3, 4 × 1,024"
+CONFIGURATIONS = {
+    NEOX: {
+        "hidden_size": 512,
+        "intermediate_size": 2048,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 8,
+        "vocab_size": 50_304,
+    },
+    QWEN3: {
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "vocab_size": 32_000,
+    },
+}
 
 # The weights in each model's blocks, and in its head.
 WEIGHTS = {
     DISTILBERT: (6 * 12 * 768**2, 0),
     DISTILGPT2: (6 * 12 * 768**2, 768 * 50_257),
     SMOLLM2: (30 * 576 * (2 * 576 + 2 * 192 + 3 * 1536), 576 * 49_152),
+    NEOX: (6 * 12 * 512**2, 512 * 50_304),
+    QWEN3: (4 * 1024 * (2 * 2048 + 2 * 1024 + 3 * 3072), 1024 * 32_000),
 }
 # A token's multiply-adds for each key, in attention's two products. A causal mask halves them.
-ATTENTION = {DISTILBERT: 6 * 2 * 768, DISTILGPT2: 6 * 768, SMOLLM2: 30 * 576}
+ATTENTION = {
+    DISTILBERT: 6 * 2 * 768,
+    DISTILGPT2: 6 * 768,
+    SMOLLM2: 30 * 576,
+    NEOX: 6 * 512,
+    QWEN3: 4 * 2048,
+}
 
 
 def short(name: str) -> str:
@@ -41,7 +70,13 @@ def load(name: str, converts: bool, has_lora: bool = False) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     task = "SequenceClassification" if name == DISTILBERT else "CausalLM"
-    model = getattr(transformers, f"AutoModelFor{task}").from_pretrained(name, dtype=torch.float32)
+    auto = getattr(transformers, f"AutoModelFor{task}")
+    if name in CONFIGURATIONS:
+        torch.manual_seed(0)
+        kind = name.partition("/")[0]
+        model = auto.from_config(transformers.AutoConfig.for_model(kind, **CONFIGURATIONS[name]))
+    else:
+        model = auto.from_pretrained(name, dtype=torch.float32)
     if has_lora:
         import peft
 
@@ -89,26 +124,34 @@ def peers(build: Callable[[str], Step], *names: str) -> Callable[[], dict[str, C
     return lambda: {name: partial(build, name) for name in ("module", "eager", *names)}
 
 
-def training_case(name: str, variant: str = "", length: int = 128) -> Case:
-    tokens = 2048 if name == DISTILBERT else 1024
-    shape = tokens // length, length
+def shape_of(name: str, length: int) -> tuple[int, int]:
+    return (2048 if name == DISTILBERT else 1024) // length, length
+
+
+def flops_of(name: str, length: int, variant: str = "") -> int:
     products = 2 if variant == "LoRA" else 3  # a frozen weight needs no gradient
     multiply_adds = products * sum(WEIGHTS[name]) + 3 * ATTENTION[name] * length
+    return 2 * prod(shape_of(name, length)) * multiply_adds
+
+
+def training_case(name: str, variant: str = "", length: int = 128) -> Case:
+    shape = shape_of(name, length)
     return Case(
         ", ".join(filter(None, [short(name), variant, f"{shape[0]} × {length:,}"])),
         peers(partial(training, name, shape, variant), "compiled"),
         # Padding makes an unknown part of the work needless.
-        flops=0 if variant == "half padding" else 2 * tokens * multiply_adds,
-        is_compared=name == SMOLLM2,  # the others have dropout, and the peers' masks differ
+        flops=0 if variant == "half padding" else flops_of(name, length, variant),
+        is_compared=name not in (DISTILBERT, DISTILGPT2),  # their peers' dropout masks differ
     )
 
 
 def suites() -> dict[str, list[Case]]:
     language_models = DISTILGPT2, SMOLLM2
+    pretrained = DISTILBERT, *language_models
     return {
-        "steps-transformers": [training_case(name) for name in WEIGHTS]
+        "steps-transformers": [training_case(name) for name in pretrained]
         + [training_case(name, "LoRA") for name in language_models],
-        "steps-padded": [training_case(name, "half padding") for name in WEIGHTS],
+        "steps-padded": [training_case(name, "half padding") for name in pretrained],
         "steps-long": [training_case(name, length=1024) for name in language_models],
         "generate": [
             Case(f"{short(name)}, batch {batch}", peers(partial(generation, name, batch)))

@@ -1,0 +1,62 @@
+"""A transformer's training step, with each side in a process of its own (Linux only).
+
+"library" is the converted model with its large products left to torch, as on Intel's processors.
+"""
+
+import argparse
+import resource
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import torch
+from harness import hardware, markdown
+from limits import product_peak
+from transformer_steps import WEIGHTS, flops_of, shape_of, short, training
+
+import torchnn
+from torchnn.core import product
+
+SIDES = "module", "library", "eager", "compiled"
+DISCARDED_STEPS = 3  # which grow the heap
+
+
+def measure(name: str, side: str, args: argparse.Namespace) -> tuple[float, float]:
+    """The median step's seconds and page faults."""
+    if not args.default_allocator:
+        torchnn.keep_memory()
+    if side == "library":
+        product.set_limits(product.limits | {torch.float32: product.SMALL_PRODUCT})
+    step = training(name, shape_of(name, args.length), "", side.replace("library", "module"))
+    seconds, faults = [], []
+    for _ in range(DISCARDED_STEPS + args.steps):
+        start, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        step()
+        seconds.append(time.perf_counter() - start)
+        faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    return statistics.median(seconds[DISCARDED_STEPS:]), statistics.median(faults[DISCARDED_STEPS:])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--match", default="", help="only models whose name contains this")
+    parser.add_argument("--length", type=int, default=128, help="tokens in a sequence")
+    parser.add_argument("--sides", nargs="+", default=SIDES, choices=SIDES)
+    parser.add_argument("--steps", type=int, default=3, help="how many are timed")
+    parser.add_argument("--default-allocator", action="store_true", help="no keep_memory()")
+    args = parser.parse_args()
+
+    rows, peak = [], product_peak("cpu", torch.float32)
+    for name in filter(lambda name: args.match in name, WEIGHTS):
+        for side in args.sides:
+            with ProcessPoolExecutor(1, get_context("spawn")) as process:
+                seconds, faults = process.submit(measure, name, side, args).result()
+            share = flops_of(name, args.length) / seconds / peak
+            rows.append([short(name), side, f"{seconds:.2f} s", f"{share:.0%}", f"{faults:,.0f}"])
+    header = [f"{args.length:,} tokens a sequence", "side", "step", "of peak", "page faults"]
+    print(f"{hardware('cpu')}, peak {peak / 1e9:.0f} GFLOP/s", markdown(header, rows), sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()
