@@ -8,7 +8,8 @@ and has a rule of its own.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from inspect import unwrap
-from typing import Any
+from operator import attrgetter
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -19,10 +20,13 @@ from torchnn import functional as F
 from torchnn.adopt import rules
 from torchnn.core import checks, product
 from torchnn.core.autocast import autocast_dtype
-from torchnn.core.internals import is_inside_function, top_function_mode, weight_and_bias
+from torchnn.core.internals import is_inside_function, members, top_function_mode, weight_and_bias
 from torchnn.core.observers import is_observed
+from torchnn.ops.attention import TWIN
 
-_TWIN = torch.nn.functional.scaled_dot_product_attention
+# MultiheadAttention calls these by name, and tools that record attention maps replace them.
+_get_callees = attrgetter("scaled_dot_product_attention", "multi_head_attention_forward")
+_CALLEES = _get_callees(torch.nn.functional)
 # A `forward` that uses one of these names may call attention, by itself or through Hugging Face.
 _NAMES = {"scaled_dot_product_attention", "ALL_ATTENTION_FUNCTIONS"}
 # Listening costs each operation a few microseconds. From this many multiply-adds in the scores'
@@ -65,7 +69,9 @@ def _attention(
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
-    **options: Any,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Tensor:
     """Ours, or NotImplemented wherever the twin might differ, refuse or be as fast."""
     if not all(rules.pays(t) and t.ndim == 4 and t.numel() for t in (query, key, value)):
@@ -76,7 +82,7 @@ def _attention(
         return NotImplemented
     try:
         return F.scaled_dot_product_attention(
-            query, key, value, attn_mask, dropout_p, is_causal, **options
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
     except (TypeError, ValueError):
         return NotImplemented
@@ -96,11 +102,11 @@ class Listener(TorchFunctionMode):
         self,
         func: Callable[..., object],
         types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
     ) -> object:
-        if func is _TWIN and not is_dynamo_compiling():
-            result = _attention(*args, **kwargs or {})
+        if func is TWIN and not is_dynamo_compiling():
+            result = _attention(*args, **kwargs or {})  # type: ignore[arg-type]
             if result is not NotImplemented:
                 return result
         return func(*args, **kwargs or {})
@@ -113,7 +119,7 @@ def is_listening() -> bool:
 @contextmanager
 def not_listening() -> Iterator[None]:
     """For the converted layers inside an attention module, which any mode would make decline."""
-    listener = top_function_mode()
+    listener = cast(Listener, top_function_mode())
     listener.__exit__(None, None, None)
     try:
         yield
@@ -129,9 +135,9 @@ def attending(module: nn.Module, /, *args: object, **kwargs: object) -> object:
         return type(module).forward(module, *args, **kwargs)
 
 
-def multihead(module: nn.MultiheadAttention, /, *args: Any, **kwargs: Any) -> object:
+def multihead(module: nn.MultiheadAttention, /, *args: object, **kwargs: object) -> object:
     try:
-        return NotImplemented if is_dynamo_compiling() else _multihead(module, *args, **kwargs)
+        return NotImplemented if is_dynamo_compiling() else _multihead(module, *args, **kwargs)  # type: ignore[arg-type]
     except (TypeError, ValueError):  # PyTorch gives its own answer, or its own error
         return NotImplemented
 
@@ -148,14 +154,18 @@ def _multihead(
     is_causal: bool = False,
 ) -> object:
     weight, bias, p = module.in_proj_weight, module.in_proj_bias, module.dropout * module.training
-    out_layer, inputs = weight_and_bias(module.out_proj), (query, key, value)
+    # A parametrized weight is not among these. Reading one twice could draw or iterate twice.
+    out_layer, inputs = members(module.out_proj)[0], (query, key, value)
     is_usual = (
         not (need_weights or module.add_zero_attn or (is_causal and attn_mask is None))
         and module.bias_k is None
+        and _get_callees(torch.nn.functional) == _CALLEES
         and _is_large_enough(query, int(module.batch_first))
         and all(checks.is_ordinary(t) and t.ndim == 3 for t in inputs)
         and key.shape == value.shape
-        and all(map(checks.is_ordinary, (weight, out_layer[0])))
+        and checks.is_ordinary(weight)
+        and checks.is_ordinary(out_layer.get("weight"))
+        and "bias" in out_layer
         # Otherwise PyTorch may take its fused path for inference.
         and (module.training or checks.is_tracked(query, weight))
         and _kernel_pays(query, p)
@@ -181,7 +191,7 @@ def _multihead(
     out = NotImplemented if mask is NotImplemented else _attention(q, k, v, mask, p, is_causal)
     if out is NotImplemented:
         return NotImplemented
-    out = F.dense(out.permute(2, 0, 1, 3).flatten(2), *out_layer)
+    out = F.dense(out.permute(2, 0, 1, 3).flatten(2), *weight_and_bias(module.out_proj))
     return out.transpose(0, 1) if module.batch_first else out, None
 
 

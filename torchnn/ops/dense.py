@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnn.core import checks, zero_rows
+from torchnn.core import checks
 from torchnn.core.checks import as_rows
 from torchnn.core.extension import _C
 from torchnn.core.function import Function
@@ -20,6 +20,7 @@ from torchnn.core.internals import is_recording_for_export, is_watched, wanted_g
 from torchnn.core.kernel import Grads, kernel
 from torchnn.core.multiply import multiply
 from torchnn.core.run import run
+from torchnn.core.zero_rows import has_zero_rows, without_zero_rows
 
 # Asking autograd which gradients it will use takes as long as a product of this many multiply-adds.
 WORTH_ASKING = 1 << 22
@@ -66,6 +67,12 @@ def dense_backward(
     )
 
 
+# The same, but our kernel leaves a half-precision weight's gradient in float32.
+wide_dense_backward = kernel(cpu=lambda *args: _C.dense_backward(*args, True))(
+    dense_backward.formula
+)
+
+
 def dense_jvp(
     x: Tensor, weight: Tensor, x_dot: Tensor, weight_dot: Tensor, bias_dot: Tensor | None
 ) -> Tensor:
@@ -92,13 +99,11 @@ def backward_by(compute: Callable[..., Grads], ctx: Any, grad: Tensor) -> Grads:
     factor = x if weight is None else weight
     one_product = 0 if factor is None else grad.numel() * factor.shape[-1]
     needs = (*needed_grads(ctx, one_product), False)[:3]
-    work = one_product * (needs[0] + needs[1])
-    if zero_rows.is_too_small(work):
+    if not has_zero_rows(grad):
         return tuple(compute(grad, x, weight, needs))
+    work = one_product * (needs[0] + needs[1])
     return tuple(
-        zero_rows.without_zero_rows(
-            lambda g, rows: compute(g, *rows, weight, needs), grad, [x], work
-        )
+        without_zero_rows(lambda g, rows: compute(g, *rows, weight, needs), grad, [x], work)
     )
 
 
@@ -116,6 +121,38 @@ class DenseFunction(Function):
     def jvp(ctx: Any, x_dot: Tensor, weight_dot: Tensor, bias_dot: Tensor | None = None) -> Tensor:
         x, weight = ctx.saved_tensors
         return dense_jvp(x, weight, x_dot, weight_dot, bias_dot)
+
+
+class AutocastDenseFunction(Function):
+    """Dense by the cast of a float32 weight. Its edge leads past the cast to the weight itself, so
+    dW is written once in float32, and not rounded first and then copied.
+
+    The cast comes in a tuple, and so gets no edge. It is saved with its own history, through which
+    a second derivative finds the weight. `compute` is `wide_dense_backward`, or built on it.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        cast: tuple[Tensor],
+        compute: Callable[..., Grads],
+    ) -> Tensor:
+        ctx.compute = compute
+        return DenseFunction.forward(ctx, x, *cast, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Grads:
+        return *backward_by(ctx.compute, ctx, grad), None, None
+
+
+def may_pass_cast(weight: Tensor | None, cast: Tensor | None) -> bool:
+    """Whether autocast has made `cast` of a trainable float32 weight that our kernels can serve."""
+    if weight is None or cast is None or weight.dtype is not torch.float32 or cast.itemsize != 2:
+        return False
+    return checks.are_plain(weight) and checks.is_tracked(cast)
 
 
 class WideDenseFunction(DenseFunction):
@@ -143,5 +180,12 @@ def dense(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     # A recorded `linear` takes input of any rank, where the formula would fix this call's.
     if checks.has_own_linear(input) or checks.has_own_linear(weight) or is_recording_for_export():
         return torch.nn.functional.linear(input, weight, bias)
-    input, weight, bias = checks.layers(input, weight, bias)
-    return run(DenseFunction, foldable(input), weight, bias)
+    return checked_dense(weight, *checks.layers(input, weight, bias))
+
+
+def checked_dense(given: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Takes the `given` weight, and what `checks.layers` has made of it and the other operands."""
+    if may_pass_cast(given, weight) and checks.are_plain(x, bias):
+        args = foldable(x), given, bias, (weight,), wide_dense_backward
+        return AutocastDenseFunction.apply_directly(*args)
+    return run(DenseFunction, foldable(x), weight, bias)

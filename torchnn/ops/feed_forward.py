@@ -22,9 +22,9 @@ from torchnn.core.chain import add
 from torchnn.core.function import Function
 from torchnn.core.internals import is_watched, release_saved_tensors, wanted_grads
 from torchnn.core.kernel import Grads
-from torchnn.core.zero_rows import without_zero_rows
-from torchnn.ops.dense import dense_backward, dense_forward
-from torchnn.ops.transposed_dense import transposed_dense_backward
+from torchnn.core.zero_rows import has_zero_rows, without_zero_rows
+from torchnn.ops.dense import dense_backward, dense_forward, wide_dense_backward
+from torchnn.ops.transposed_dense import transposed_dense_backward, wide_transposed_dense_backward
 
 
 def _times(temporary: Tensor, factor: Tensor) -> Tensor:
@@ -37,7 +37,7 @@ class FeedForwardFunction(Function):
     returns_intermediates = True
 
     @staticmethod
-    def forward(ctx: Any, activation: str, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, activation: str, x: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
         weights, biases, needs = parameters[::2], parameters[1::2], ctx.needs_input_grad
         z, *gate = [dense_forward(x, *layer) for layer in zip(weights[1:], biases[1:])]
         h = ACTIVATIONS[activation].forward_kernel(z)
@@ -67,10 +67,26 @@ class FeedForwardFunction(Function):
         weights, rowwise = saved[:count], [x, *saved[count:]]
         del x, saved
         backward = partial(_backward, ctx, weights, needs, second_grads)
-        if grad is None or second_grads:
+        if grad is None or second_grads or not has_zero_rows(grad):
             return None, *backward(grad, rowwise)
         work = rowwise[1].numel() * grad.shape[-1] * count * (needs[1] + needs[2])
         return None, *without_zero_rows(backward, grad, rowwise, work)
+
+
+class AutocastFeedForwardFunction(FeedForwardFunction):
+    """As AutocastDenseFunction. The parameters are followed by a tuple of their casts."""
+
+    @staticmethod
+    def forward(ctx: Any, activation: str, x: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
+        outputs = FeedForwardFunction.forward(ctx, activation, x, *parameters[-1])
+        ctx.backwards = [_WIDE[backward] for backward in ctx.backwards]
+        return outputs
+
+
+_WIDE = {
+    dense_backward: wide_dense_backward,
+    transposed_dense_backward: wide_transposed_dense_backward,
+}
 
 
 def _backward(
@@ -79,7 +95,7 @@ def _backward(
     needs: Sequence[bool],
     second_grads: Sequence[Tensor | None],
     grad: Tensor | None,
-    rowwise: Sequence[Any],
+    rowwise: Sequence[Tensor],
 ) -> Grads:
     """The gradients of x and the parameters. `rowwise` holds x, z and u."""
     x, *hidden = rowwise
@@ -102,7 +118,7 @@ def _last_layer_backward(
     """The gradients of V and d, and those of z and u."""
     f, (z, *gate) = ACTIVATIONS[ctx.activation], hidden
     is_used = gate or needs[1] or not f.backward_needs_input
-    activated: Any = f.forward_kernel(z) if is_used else None
+    activated = f.forward_kernel(z) if is_used else z  # z stands in where nothing reads it
     h = activated * gate[0] if gate and needs[1] else activated
     grad_h, *parameter_grads = ctx.backwards[0](grad, h, weight, needs)
     del h
