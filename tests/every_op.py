@@ -230,6 +230,7 @@ OPS = {
     "head of log-probabilities": lambda: with_formula(
         Policy(logit_scale=0.7, softcap=2.0), labelled
     ),
+    "head of a student": lambda: with_formula(Student(temperature=2.0), labelled),
 }
 # Heads this small run as Dense and then the loss. The `op` fixture fuses these copies.
 OPS |= {f"{name}, fused": make for name, make in OPS.items() if name.startswith("head")}

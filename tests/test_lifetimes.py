@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 import torch
-from every_op import Op, all_but, only, scalar
+from every_op import OPS, Op, all_but, only, scalar
 from torch import func
 
 
@@ -77,7 +77,7 @@ def in_flat_buffer(tensor):
 
 
 # In these an op of torch's reads an input first.
-@all_but("relu in place", "head of a student, fused", "head of a student, mixed, fused")
+@all_but("relu in place", *[name for name in OPS if "student" in name])
 @pytest.mark.parametrize("release", [free, shrink])
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
 def test_a_released_argument_is_refused(op, release, mode):

@@ -37,7 +37,7 @@ def with_grads(loss, *leaves):
 
 @each_beta
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_dtypes_and_options(loss_device, chunks_of, dtype, beta):
+def test_dtypes_and_options(head_route, loss_device, chunks_of, dtype, beta):
     chunks_of(5)
     args = operands(dtype=dtype, device=loss_device)
     check_head(*args[:4], beta=beta)
@@ -48,25 +48,25 @@ def test_dtypes_and_options(loss_device, chunks_of, dtype, beta):
 
 @each_beta
 @pytest.mark.parametrize(("rows", "classes"), [(3, 9001), (300, 3), (70, 130)])
-def test_long_rows_and_short_ones(loss_device, rows, classes, beta):
+def test_long_rows_and_short_ones(head_route, loss_device, rows, classes, beta):
     check_head(*operands((rows,), classes, device=loss_device), beta=beta, reduction="none")
 
 
 @pytest.mark.parametrize("batch", [(), (0,), (3, 4), (2, 0)], ids=str)
 @pytest.mark.parametrize("reduction", ["sum", "none"])
-def test_any_rank(device, batch, reduction):
+def test_any_rank(head_route, device, batch, reduction):
     mask = torch.randint(2, batch, device=device)  # as a tokenizer gives it
     check_head(*operands(batch, device=device), mask, reduction=reduction)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
-def test_strides(plain_device, chunks_of, layout):
+def test_strides(head_route, plain_device, chunks_of, layout):
     chunks_of(7)
     check_head(*[restrided(t, layout) for t in operands((4, 5), device=plain_device)], beta=0.5)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_every_frozen_mix_and_any_upstream(plain_device, chunks_of, reduction):
+def test_every_frozen_mix_and_any_upstream(head_route, plain_device, chunks_of, reduction):
     chunks_of(4)
     args = operands((6,), device=plain_device)
     upstream = torch.tensor([0, 2, -1, 0.5, 1, 3] if reduction == "none" else -65536.0)
@@ -78,14 +78,14 @@ def test_every_frozen_mix_and_any_upstream(plain_device, chunks_of, reduction):
 
 @pytest.mark.parametrize("beta", [0.0, 0.1, 0.3, 0.7, 1.0])
 @pytest.mark.parametrize("dtype", FLOATS[:3], ids=str)
-def test_equal_distributions_give_exactly_zero(loss_device, dtype, beta):
+def test_equal_distributions_give_exactly_zero(head_route, loss_device, dtype, beta):
     x, weight, *_, bias, _ = operands((5,), 1001, dtype=dtype, device=loss_device)
     losses = ours(x, weight, x, weight, bias, bias, beta=beta, temperature=0.7, reduction="none")
     assert not any(result.any() for result in with_grads(losses, x, weight, bias))
 
 
 @each_beta
-def test_a_class_that_both_mask_counts_for_nothing(loss_device, beta):
+def test_a_class_that_both_mask_counts_for_nothing(head_route, loss_device, beta):
     x, weight, teacher_x, teacher_weight, *biases = operands((3,), 9001, device=loss_device)
     masked = torch.arange(9001, device=loss_device) < 8990
     got = ours(
@@ -100,7 +100,7 @@ def test_a_class_that_both_mask_counts_for_nothing(loss_device, beta):
 
 
 @pytest.mark.parametrize("gap", [200.0, INF])
-def test_distributions_with_nothing_in_common(loss_device, gap):
+def test_distributions_with_nothing_in_common(head_route, loss_device, gap):
     zeros, bias = torch.zeros(2, 1, device=loss_device), torch.tensor([0, -gap], device=loss_device)
     args = zeros, zeros, zeros, zeros, bias.requires_grad_(), bias.detach().flip(0)
     assert ours(*args) == ours(*args, beta=1) == gap
@@ -111,21 +111,21 @@ def test_distributions_with_nothing_in_common(loss_device, gap):
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("dirty", [(0,), (2,), (0, 2)], ids=str)
-def test_masked_rows_count_for_nothing(loss_device, dirty, reduction):
+def test_masked_rows_count_for_nothing(head_route, loss_device, dirty, reduction):
     args, mask = operands(device=loss_device), torch.arange(13, device=loss_device) % 4 > 0
     spoiled = [a.masked_fill(~mask[:, None], NAN) if i in dirty else a for i, a in enumerate(args)]
     got, expected = (ours(*each, mask, beta=0.4, reduction=reduction) for each in (spoiled, args))
     torch.testing.assert_close(*[with_grads(loss, *args[:2], args[4]) for loss in (got, expected)])
 
 
-def test_with_every_row_masked_the_mean_is_nan_and_the_gradient_zero(device):
+def test_with_every_row_masked_the_mean_is_nan_and_the_gradient_zero(head_route, device):
     args, mask = operands(device=device), torch.zeros(13, dtype=torch.bool, device=device)
     loss, *grads = with_grads(ours(*args, mask), *args[:2], args[4])
     assert loss.isnan() and ours(*args, mask, reduction="sum") == 0
     assert not any(grad.any() for grad in grads)
 
 
-def test_work_is_only_what_was_asked_for(products):
+def test_work_is_only_what_was_asked_for(heads_fused, products):
     args = operands((200,), 20_000)[:4]
 
     def count(*args, **options):
@@ -139,7 +139,9 @@ def test_work_is_only_what_was_asked_for(products):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_the_teacher_gets_no_gradient_and_may_come_from_inference_mode(plain_device, reduction):
+def test_the_teacher_gets_no_gradient_and_may_come_from_inference_mode(
+    head_route, plain_device, reduction
+):
     x, weight, *teacher = operands(device=plain_device)[:4]
     expected = with_grads(judge.dense_kl_divergence(x, weight, *teacher, reduction=reduction), x)
     with torch.inference_mode():
@@ -151,7 +153,7 @@ def test_the_teacher_gets_no_gradient_and_may_come_from_inference_mode(plain_dev
 
 
 @pytest.mark.parametrize("dtypes", [(0, 2), (2, 0), (0, 1), (1, 3)], ids=str)
-def test_the_teacher_may_have_another_dtype(plain_device, dtypes):
+def test_the_teacher_may_have_another_dtype(head_route, plain_device, dtypes):
     student, teacher = (operands(dtype=FLOATS[i], device=plain_device) for i in dtypes)
     args = *student[:2], *teacher[2:4]
     expected = judge.dense_kl_divergence(*[t.double() for t in args])

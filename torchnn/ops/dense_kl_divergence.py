@@ -20,7 +20,7 @@ from torchnn.core.dtypes import COMPUTE_DTYPE, computable_with, widen
 from torchnn.core.extension import _C
 from torchnn.core.function import Function
 from torchnn.core.internals import is_watched, wanted_grads
-from torchnn.core.kernel import Grads, always, kernel
+from torchnn.core.kernel import Grads, Route, always, kernel
 from torchnn.core.options import LARGEST, check_positive, check_probability, check_reduction
 from torchnn.core.run import run
 from torchnn.core.target_weights import weigh
@@ -28,7 +28,7 @@ from torchnn.heads import driver, gradients, plan
 from torchnn.heads.gradients import Layer
 from torchnn.ops.dense import dense
 from torchnn.ops.softmax import subtract_max
-from torchnn.ops.whole_layer import WholeLayer
+from torchnn.ops.whole_layer import WholeLayer, unrounded_dense
 
 # ---- The formula.
 
@@ -73,26 +73,20 @@ class DivergenceFormula:
         return share / self.temperature * (terms - self.s * terms.sum(1, keepdim=True))
 
 
+# ---- From logits that are there: a chunk's, or all those of a small head.
+
+
 @kernel(cpu=_C.kl_divergence, has_triton=True)
 def kl_divergence(
     logits: Tensor, teacher_logits: Tensor, temperature: float, beta: float, grad: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    """A chunk's losses. With `grad`, also the gradient of its logits, which it may overwrite."""
+    """Each row's loss. With `grad`, also the gradient of its logits, which it may overwrite."""
     formula = DivergenceFormula(logits, teacher_logits, temperature, beta)
     if grad is None:
         return formula.losses(), None
-    grad = grad.unsqueeze(1)
-    return formula.losses(), torch.where(grad == 0, 0, grad * formula.slopes()).to(logits.dtype)
-
-
-class Head(NamedTuple):
-    x: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    teacher_x: Tensor
-    teacher_weight: Tensor
-    teacher_bias: Tensor | None
-    mask: Tensor | None
+    grad, slopes = grad.unsqueeze(1), formula.slopes()
+    slopes = torch.where((grad == 0) & ~slopes.isfinite(), 0, slopes)  # a masked row adds no NaN
+    return formula.losses(), (grad * slopes).to(logits.dtype)
 
 
 def _divisor(x: Tensor, mask: Tensor | None) -> Tensor | int:
@@ -115,6 +109,50 @@ def _upstream(x: Tensor, grad: Tensor | None, mask: Tensor | None, reduction: st
     grad = x.new_ones((), dtype=COMPUTE_DTYPE[x.dtype]) if grad is None else grad
     grad = grad / _divisor(x, mask) if reduction == "mean" else grad
     return _kept(grad.expand(x.shape[0]), mask)
+
+
+class DivergenceFunction(Function):
+    """For a head that holds all its logits."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        logits: Tensor,
+        taught: Tensor,
+        mask: Tensor | None,
+        temperature: float,
+        beta: float,
+        reduction: str,
+    ) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(logits, taught, mask)
+        ctx.options, ctx.reduction = (temperature, beta), reduction
+        return _reduce(kl_divergence(logits, taught, temperature, beta, None)[0], mask, reduction)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Grads:
+        (logits, taught, mask), (temperature, beta) = ctx.saved_tensors, ctx.options
+        upstream = _upstream(logits, grad, mask, ctx.reduction)
+        return kl_divergence(logits.clone(), taught, temperature, beta, upstream)[1], *[None] * 5
+
+    @staticmethod
+    def jvp(ctx: Any, logits_dot: Tensor, *_: object) -> Tensor:
+        logits, taught, mask = ctx.saved_tensors
+        slopes = DivergenceFormula(logits, taught, *ctx.options).slopes()
+        return _reduce((slopes * logits_dot).sum(1), mask, ctx.reduction)
+
+
+# ---- The formula of the whole head.
+
+
+class Head(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    teacher_x: Tensor
+    teacher_weight: Tensor
+    teacher_bias: Tensor | None
+    mask: Tensor | None
 
 
 def _formula(head: Head, temperature: float, beta: float) -> tuple[WholeLayer, DivergenceFormula]:
@@ -277,21 +315,29 @@ def dense_kl_divergence(
     _check_alike(student, teacher)
     mask = None if mask is None else _checked_mask(mask, input).reshape(-1)
 
-    x, teacher_x = checks.as_rows(student[0]), checks.as_rows(teacher[0])
-    if checks.has_own_linear(linear_weight) or checks.has_own_linear(teacher_weight):
-        # Such a layer, as a quantized one, must be called, and so gives all its logits at once.
-        taught = _kept(dense(teacher_x, *teacher[1:]), mask).detach()
-        logits = _kept(dense(_kept(x, mask), *student[1:]), mask)
-        loss = _reduce(
-            DivergenceFormula(logits, taught, temperature, beta).losses(), mask, reduction
-        )
+    x = checks.as_rows(student[0])
+    student, teacher = (x, *student[1:]), (checks.as_rows(teacher[0]), *teacher[1:])
+    if layer := _layer_to_call(student, teacher, mask):
+        taught = layer(*map(_as_constant, teacher))
+        logits = layer(_kept(x, mask), *student[1:])
+        taught = _kept(computable_with(taught, logits.dtype), mask)
+        loss = run(DivergenceFunction, logits, taught, mask, temperature, beta, reduction)
     else:
-        layer = x, student[1], student[2]
-        if not is_watched() and checks.is_tracked(*layer):
-            layer = gradients.safe_to_recompute(*layer, reduction)
-        constants = map(_as_constant, (teacher_x, *teacher[1:], mask))
-        loss = run(DenseKLDivergenceFunction, *layer, *constants, temperature, beta, reduction)
+        if not is_watched() and checks.is_tracked(*student):
+            student = gradients.safe_to_recompute(*student, reduction)
+        constants = map(_as_constant, (*teacher, mask))
+        loss = run(DenseKLDivergenceFunction, *student, *constants, temperature, beta, reduction)
     return targets.rounded(loss.reshape(batch) if reduction == "none" else loss, x)
+
+
+def _layer_to_call(student: Layer, teacher: Layer, mask: Tensor | None) -> Route | None:
+    """What gives all the logits at once, where they are few or a quantized layer must be called."""
+    if checks.has_own_linear(student[1]) or checks.has_own_linear(teacher[1]):
+        return dense
+    if not checks.are_plain(*student, *teacher):
+        return None
+    masked = 0 if mask is None else len(mask) - int(mask.sum())
+    return unrounded_dense if plan.is_faster_unfused(*student[:2], masked) else None
 
 
 def _checked_layer(
