@@ -21,6 +21,11 @@ def memory_cases(device: str) -> list[Case]:
         *[cases.head(shape, device=device) for shape in cases.HEADS],
         cases.head((81_920, 256, 8000), device=device),
         cases.head((8192, 256, 8000), torch.bfloat16, device=device),
+        *[
+            make((rows, 256, 50_257), torch.float32, option, device=device)
+            for make, option in [(cases.log_probs, "entropy"), (cases.divergence, 0.5)]
+            for rows in (1024, 10_240)
+        ],
     ]
 
 
@@ -41,11 +46,14 @@ def main() -> None:
     parser.add_argument(
         "--peers", nargs="*", default=["eager"], help='also compiled, "chunked 512"'
     )
+    parser.add_argument("--match", default="", help="only cases whose name contains this")
     args = parser.parse_args()
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that what is freed leaves the process
 
     rows = []
     for number, case in enumerate(tqdm(memory_cases(args.device), leave=False, disable=None)):
+        if args.match not in case.name:
+            continue
         rows.append([case.name])
         for peer in "module", *args.peers:
             with ProcessPoolExecutor(1, get_context("spawn")) as process:

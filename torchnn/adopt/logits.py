@@ -45,7 +45,7 @@ _CHANGE_IN_PLACE -= {"requires_grad_"}
 _OBSERVE_GRADIENT = {"register_hook", "retain_grad", "grad_fn", "grad", "backward"}
 
 
-class DeferredLogits(Tensor):
+class DeferredLogits(checks.Deferred):
     buffer = Buffer(Product(None))  # the default, for those that a compiler makes of real logits
 
     @cached_property

@@ -39,6 +39,10 @@ def are_features(input: object, normalized_shape: object, *vectors: object) -> b
     return not is_watched() and _C.are_features(input, normalized_shape, *vectors)
 
 
+class Deferred(Tensor):
+    """Logits that `convert` has not computed yet. PyTorch's cross-entropy of them is fused."""
+
+
 def is_distributed(*tensors: object) -> bool:
     """Whether any is a DTensor, asked without the slow import of its class."""
     return "DTensor" in [type(tensor).__name__ for tensor in tensors]

@@ -365,7 +365,7 @@ def softmax_cross_entropy(
 
 def _is_deferred(input: Tensor, target: Tensor) -> bool:
     """Whether these are labels, and logits from `convert` that PyTorch's function would fuse."""
-    if type(input).__name__ != "DeferredLogits" or input.dim() < 2:
+    if not isinstance(input, checks.Deferred) or input.dim() < 2:
         return False
     shape = input.shape[:1] + input.shape[2:]
     return type(target) is Tensor and target.dtype is torch.int64 and target.shape == shape
