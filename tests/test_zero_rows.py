@@ -70,6 +70,17 @@ def test_such_rows_add_nothing_whatever_they_hold(
     assert got[0].any() and not got[0][zeros].any()
 
 
+@pytest.mark.parametrize("order", [(1, 0, 2, 3), (2, 1, 0, 3), (0, 3, 2, 1)], ids=str)
+@pytest.mark.parametrize("name", [*MODELS, "chain"])
+def test_they_are_found_in_any_layout(name, order):
+    model, x = as_ours(MODELS.get(name, chain)()), torch.randn(2, 3, 4, 24, requires_grad=True)
+    upstream = torch.randn_like(model(x)).permute(order).contiguous().permute(order)
+    upstream[1, 2, 3] = 0
+    expected = gradients(model, x, upstream)
+    x.data[1, 2, 3] = torch.nan
+    assert_close(gradients(model, x, upstream), expected)
+
+
 @pytest.mark.parametrize("gates", [0, 1])
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_a_feed_forward_block(is_transposed, gates):

@@ -3,14 +3,25 @@
 
 TORCHNN_BEGIN_KERNELS
 
-// `grad` if it has a row that is all zero, and otherwise None.
-inline Tensor with_zero_row(Tensor grad) {
-  const Matrix rows = checked(grad.input_matrix());
-  for (Index row = 0; row < rows.rows; ++row) {
-    if (is_zero_row(rows, row)) return grad;
+// Leading dimensions that cannot be merged are taken apart, so that looking costs no copy.
+inline bool has_zero_row(const View& grad) {
+  if (!grad.merged(0, grad.last_dim())) {
+    View part{grad.data, grad.end, grad.dtype, grad.ndim - 1, grad.shape + 1, grad.strides + 1};
+    for (Index i = 0; i < grad.shape[0]; ++i) {
+      part.data = grad.data + i * grad.strides[0] * itemsize(grad.dtype);
+      if (has_zero_row(part)) return true;
+    }
+    return false;
   }
-  return {};
+  const Matrix rows = checked(grad.matrix());
+  for (Index row = 0; row < rows.rows; ++row) {
+    if (is_zero_row(rows, row)) return true;
+  }
+  return false;
 }
+
+// `grad` if it has a row that is all zero, and otherwise None.
+inline Tensor with_zero_row(Tensor grad) { return has_zero_row(grad) ? std::move(grad) : Tensor{}; }
 
 // For each row, 0 if it is all zero and else 1. None if leaving the zero rows out would neither pay
 // nor matter: they are fewer than `fewest`, and each of `rowwise` is finite in them.

@@ -54,6 +54,16 @@ def test_the_gradient_is_not_rounded(pair, instruction_set):
         assert (weight.grad != weight.grad.bfloat16()).any()
 
 
+def test_the_gradient_is_float32_with_a_graph_too(pair):
+    weights = [each for each in pair[0].parameters() if each.ndim == 2]
+    for weight in weights:
+        weight.grad_dtype = None  # or autograd would convert it
+    loss = output(pair[0], torch.randn(2, 9, 16)).sum()
+    for create_graph in True, False:
+        grads = torch.autograd.grad(loss, weights, create_graph=create_graph)
+        assert {grad.dtype for grad in grads} == {torch.float32}
+
+
 def test_the_weight_may_change_before_backward(pair):
     x, grads = torch.randn(2, 9, 16, requires_grad=True), []
     for model in pair:

@@ -8,6 +8,7 @@ from judge import FLOATS, LAYOUTS, NAN, assert_near, check, leaf, restrided
 from routes import limit_products
 
 from torchnn import _C
+from torchnn.core.multiply import multiply
 from torchnn.core.product import (
     ANY_PRODUCT,
     SMALL_PRODUCT,
@@ -164,3 +165,12 @@ def test_one_element_has_ordinary_strides():
 
 def test_weights_mapped_from_a_file_at_an_odd_offset_reach_the_kernel():
     assert _C.are_readable(restrided(leaf(4, 3), "misaligned"))
+
+
+@pytest.mark.parametrize("addend", ["none", "bias", "itself"])
+def test_a_product_may_be_wider_than_its_factors(device, addend):
+    left, right = torch.randn(2, 9, 9, device=device).bfloat16()
+    out = torch.randn(9, 9, device=device)
+    addend = {"none": None, "bias": left[0], "itself": out}[addend]
+    expected = left.float() @ right.float() + (0 if addend is None else addend)
+    assert (multiply.direct(out, left, right, addend) - expected).norm() < 0.01 * expected.norm()

@@ -153,12 +153,30 @@ def test_the_teacher_gets_no_gradient_and_may_come_from_inference_mode(
 
 
 @pytest.mark.parametrize("dtypes", [(0, 2), (2, 0), (0, 1), (1, 3)], ids=str)
-def test_the_teacher_may_have_another_dtype(head_route, plain_device, dtypes):
-    student, teacher = (operands(dtype=FLOATS[i], device=plain_device) for i in dtypes)
-    args = *student[:2], *teacher[2:4]
+def test_the_teacher_may_have_another_dtype(head_route, device, dtypes):
+    student, teacher = (operands(dtype=FLOATS[i], device=device) for i in dtypes)
+    args = *student[:2], *teacher[2:4], student[4], teacher[5]
     expected = judge.dense_kl_divergence(*[t.double() for t in args])
     assert ours(*args).dtype is args[0].dtype
     assert ours(*args).item() == pytest.approx(expected.item(), rel=0.02)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_autocast_saves_no_copy_of_the_teachers_weight(heads_fused, plain_device, reduction):
+    args = operands(device=plain_device)
+    with torch.autocast(plain_device, torch.bfloat16):
+        loss = ours(*args, reduction=reduction)
+    expected = judge.dense_kl_divergence(
+        *[t.bfloat16().double() for t in args], reduction=reduction
+    )
+    for got, wanted in zip(with_grads(loss, *args[:2]), with_grads(expected, *args[:2])):
+        assert (got - wanted).norm() < 0.02 * wanted.norm()
+
+    saved = []
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t), lambda _: None)
+    with torch.autocast(plain_device, torch.bfloat16), hooks:
+        ours(*args, reduction=reduction)
+    assert {t.data_ptr() for t in saved if t.shape == args[3].shape} == {args[3].data_ptr()}
 
 
 BAD = {

@@ -45,6 +45,12 @@ def test_values_and_gradients(indices, options, is_ours):
         output.square().sum().backward()
         results.append([output, output.stride(), layer.weight.grad])
     assert_close(*results)
+    assert ("sped up: a dense gradient" in torchnn.explain(layers[0])) == is_ours
+
+
+def test_indices_that_are_no_tensor():
+    with pytest.raises(TypeError, match="must be Tensor"):
+        pair()[0](None)
 
 
 def test_second_derivatives():

@@ -11,7 +11,7 @@ from torchnn.adopt.forward import conversion_of, kind_of
 from torchnn.adopt.hub_kernels import hub_layer_conversion
 from torchnn.adopt.layer_probe import DenseForm, NormForm
 from torchnn.adopt.mlp_probe import MLPForm
-from torchnn.adopt.rules import FEWEST, FEWEST_BYTES_OF_TABLE, RULES
+from torchnn.adopt.rules import FEWEST, FEWEST_BYTES_OF_TABLE, RULES, is_plain_lookup
 from torchnn.core import checks, internals, product
 from torchnn.sequential import FUSIBLE
 from torchnn.train_step import TrainStep
@@ -126,6 +126,8 @@ def _reason_to_leave(module: nn.Module, other_device: str = "") -> str:
         return "it has a backward hook, or lies inside a module with one"
     if isinstance(module, nn.Softmax) and module.dim is None:
         return "it has no dim"
+    if isinstance(module, nn.Embedding) and not is_plain_lookup(module):
+        return "it has sparse, max_norm or scale_grad_by_freq"
     for tensor in module.parameters() if not isinstance(module, nn.Sequential) else ():
         if not checks.is_ordinary(tensor) and not nn.parameter.is_lazy(tensor):
             is_plain = type(tensor) is nn.Parameter and tensor.layout is torch.strided

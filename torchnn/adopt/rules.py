@@ -53,8 +53,8 @@ FEWEST: dict[type, int] = {
 }
 FEWEST_FOR_OTHER_ACTIVATIONS = 1 << 18
 FEWEST_FOR_EVALUATING_BATCH_NORM = 1 << 19
-# From this size glibc takes an embedding's gradient fresh from the system on every step. We add its
-# rows on one thread, and so only where they are few.
+# From this size glibc takes an embedding's gradient fresh from the system on every step. Only its
+# zeros come sooner from us, so we take it where they are most of it.
 FEWEST_BYTES_OF_TABLE, FEWEST_ENTRIES_PER_INDEX = 32 << 20, 4
 # Under torch.compile, autocast or a default device each of our calls costs far more, and then only
 # calls of this size gain.
@@ -116,15 +116,20 @@ def linear(module: nn.Linear, input: Tensor) -> Tensor:
     return checked_dense(layer[0], *fitting) if fitting else NotImplemented
 
 
+def is_plain_lookup(module: nn.Embedding) -> bool:
+    return not (module.sparse or module.scale_grad_by_freq or module.max_norm is not None)
+
+
 def embedding(module: nn.Embedding, input: Tensor) -> Tensor:
     weight, padding = parameter(module, "weight"), module.padding_idx
     if _has_overhead() or not (_is_ours(weight) and weight.ndim == 2 and checks.is_tracked(weight)):
         return NotImplemented
     is_usual = (
-        not (module.sparse or module.scale_grad_by_freq or module.max_norm is not None)
+        is_plain_lookup(module)
         and (padding is None or (type(padding) is int and 0 <= padding < len(weight)))
-        and _C.are_readable(input)
+        and type(input) is Tensor
         and input.dtype is torch.int64
+        and _C.are_readable(input)
     )
     if not is_usual:
         return NotImplemented

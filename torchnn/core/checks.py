@@ -14,7 +14,7 @@ from torchnn.core.extension import _C
 from torchnn.core.internals import is_watched, records_graph
 from torchnn.core.kernel import PLAIN_TENSORS, check_storage
 
-# Reading a tensor's attributes from Python takes longer than a small kernel. These four say in one
+# Reading a tensor's attributes from Python takes longer than a small kernel. These five say in one
 # call that the usual arguments have come: plain CPU tensors, which nothing is watching and in which
 # the checks below would find nothing. `Function.apply_directly` may then follow.
 

@@ -22,6 +22,8 @@ def multiply(out: Tensor, left: Tensor, right: Tensor, addend: Tensor | None) ->
         if addend is None:
             return torch.mm(left, right, out_dtype=out.dtype, out=out)
         return torch.addmm(addend, left, right, out_dtype=out.dtype, out=out)
+    if addend is not None and addend is not out:
+        out.copy_(addend)
     rows = max(1, WIDENED_BLOCK["cpu" if out.is_cpu else "accelerator"] // out.shape[1])
     for out_block, left_block in zip(out.split(rows), left.split(rows)):
         write = out_block.copy_ if addend is None else out_block.add_

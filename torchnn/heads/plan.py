@@ -14,6 +14,7 @@ from torchnn.core import product
 from torchnn.core.dtypes import COMPUTE_DTYPE
 from torchnn.core.extension import _C
 from torchnn.core.internals import has_saved_tensor_hooks
+from torchnn.core.kernel import triton_works
 from torchnn.core.zero_rows import COMPACTION_COST, COMPACTION_COST_PER_ELEMENT
 from torchnn.heads.class_shard import ClassShard
 
@@ -26,6 +27,9 @@ CUDA_CHUNK_BYTES = 1 << 30
 # On a GPU a chunk's rows start this many elements apart or a multiple of it. cuBLAS has its fast
 # kernels only for aligned rows, which those of a vocabulary such as 50,257 are not.
 CUDA_ROW_ALIGNMENT = 64
+
+# Where a loss has no kernel, its formula holds up to this many temporaries the size of a chunk.
+FORMULA_BUFFERS = 24
 
 # A small head computes up to this share of ignored rows, rather than pay for going in chunks.
 TOLERATED_IGNORED_SHARE = 1 / 8
@@ -91,6 +95,11 @@ def plan_chunks(
     # The input's gradient is one term of a sum over the ranks, so it is not rounded yet.
     size = chunk_rows(x, count, buffers * shard.widest, wide.itemsize, 0)
     return Plan(kept, mask, count, size, wide)
+
+
+def kernel_buffers(x: Tensor) -> int:
+    """The `buffers` of a loss that works in place in C++ and Triton, and else has its formula."""
+    return 1 if x.is_cpu or (x.is_cuda and triton_works()) else FORMULA_BUFFERS
 
 
 def logits_dtype(x: Tensor) -> torch.dtype:

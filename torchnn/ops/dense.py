@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torchnn.core import checks
 from torchnn.core.checks import as_rows
+from torchnn.core.dtypes import widen
 from torchnn.core.extension import _C
 from torchnn.core.function import Function
 from torchnn.core.internals import is_recording_for_export, is_watched, wanted_grads
@@ -67,10 +68,13 @@ def dense_backward(
     )
 
 
-# The same, but our kernel leaves a half-precision weight's gradient in float32.
-wide_dense_backward = kernel(cpu=lambda *args: _C.dense_backward(*args, True))(
-    dense_backward.formula
-)
+@kernel(cpu=lambda *args: _C.dense_backward(*args, True))
+def wide_dense_backward(
+    grad: Tensor, x: Tensor | None, weight: Tensor | None, needs: Sequence[bool]
+) -> Grads:
+    """The same, with a half-precision weight's gradient in float32. Our kernel never rounds it."""
+    grad_x, grad_weight, grad_bias = dense_backward.formula(grad, x, weight, needs)
+    return grad_x, None if grad_weight is None else widen(grad_weight), grad_bias
 
 
 def dense_jvp(

@@ -28,7 +28,7 @@ from torchnn.heads import driver, gradients, plan
 from torchnn.heads.gradients import Layer
 from torchnn.ops.dense import dense
 from torchnn.ops.softmax import subtract_max
-from torchnn.ops.whole_layer import WholeLayer, unrounded_dense
+from torchnn.ops.whole_layer import WholeLayer, unrounded_dense, without_ignored_rows
 
 # ---- The formula.
 
@@ -93,22 +93,15 @@ def _divisor(x: Tensor, mask: Tensor | None) -> Tensor | int:
     return x.shape[0] if mask is None else mask.sum().to(COMPUTE_DTYPE[x.dtype])
 
 
-def _kept(values: Tensor, mask: Tensor | None) -> Tensor:
-    """Selects rather than multiplies, so that not even NaN comes out of a masked row."""
-    if mask is None:
-        return values
-    return torch.where(mask.unsqueeze(1) if values.dim() == 2 else mask, values, 0)
-
-
 def _reduce(losses: Tensor, mask: Tensor | None, reduction: str) -> Tensor:
-    return targets.reduce(_kept(losses, mask), reduction, _divisor(losses, mask))
+    return targets.reduce(without_ignored_rows(losses, mask), reduction, _divisor(losses, mask))
 
 
 def _upstream(x: Tensor, grad: Tensor | None, mask: Tensor | None, reduction: str) -> Tensor:
     """The backward pass of `_reduce`. A `grad` of None is 1."""
     grad = x.new_ones((), dtype=COMPUTE_DTYPE[x.dtype]) if grad is None else grad
     grad = grad / _divisor(x, mask) if reduction == "mean" else grad
-    return _kept(grad.expand(x.shape[0]), mask)
+    return without_ignored_rows(grad.expand(x.shape[0]), mask)
 
 
 class DivergenceFunction(Function):
@@ -157,8 +150,10 @@ class Head(NamedTuple):
 
 def _formula(head: Head, temperature: float, beta: float) -> tuple[WholeLayer, DivergenceFormula]:
     mask = head.mask
-    student, teacher = WholeLayer(*head[:3], mask), WholeLayer(*head[3:])
-    logits = _kept(student.logits, mask), _kept(teacher.logits, mask)
+    student = WholeLayer(*head[:3], mask)
+    teacher_weight = head.teacher_weight.to(head.teacher_x.dtype)
+    teacher = WholeLayer(head.teacher_x, teacher_weight, head.teacher_bias, mask)
+    logits = without_ignored_rows(student.logits, mask), without_ignored_rows(teacher.logits, mask)
     return student, DivergenceFormula(*logits, temperature, beta)
 
 
@@ -183,7 +178,8 @@ def _in_chunks(
     losses = targets.empty_loss(x, "none").zero_()
     counts = upstream != 0 if grad is not None and grad.dim() else mask
     # The teacher's logits get a chunk's budget of their own, or the products would be too short.
-    chunks = plan.plan_chunks(x, weight, counts, needs[1])
+    chunks = plan.plan_chunks(x, weight, counts, needs[1], plan.kernel_buffers(x))
+    teacher_weight = teacher_weight.to(teacher_x.dtype)
     buffer = driver.logits_buffer(teacher_x, teacher_weight, chunks)
 
     def of_chunk(logits: Tensor, at: driver.Rows) -> Tensor | None:
@@ -235,7 +231,10 @@ def dense_kl_divergence_pass(
 
 
 class DenseKLDivergenceFunction(Function):
-    """Takes rows, and a mask (N,) of booleans or None. Half precision gives a float32 loss."""
+    """Takes rows, and a mask (N,) of booleans or None. Half precision gives a float32 loss.
+
+    The teacher's weight is cast to the dtype of its input.
+    """
 
     @staticmethod
     def forward(
@@ -319,13 +318,14 @@ def dense_kl_divergence(
     student, teacher = (x, *student[1:]), (checks.as_rows(teacher[0]), *teacher[1:])
     if layer := _layer_to_call(student, teacher, mask):
         taught = layer(*map(_as_constant, teacher))
-        logits = layer(_kept(x, mask), *student[1:])
-        taught = _kept(computable_with(taught, logits.dtype), mask)
+        logits = layer(without_ignored_rows(x, mask), *student[1:])
+        taught = without_ignored_rows(computable_with(taught, logits.dtype), mask)
         loss = run(DivergenceFunction, logits, taught, mask, temperature, beta, reduction)
     else:
         if not is_watched() and checks.is_tracked(*student):
             student = gradients.safe_to_recompute(*student, reduction)
-        constants = map(_as_constant, (*teacher, mask))
+        # Autocast shares no cast of a frozen weight, so each call would save a copy of its own.
+        constants = map(_as_constant, (teacher[0], teacher_weight, teacher[2], mask))
         loss = run(DenseKLDivergenceFunction, *student, *constants, temperature, beta, reduction)
     return targets.rounded(loss.reshape(batch) if reduction == "none" else loss, x)
 
@@ -337,7 +337,8 @@ def _layer_to_call(student: Layer, teacher: Layer, mask: Tensor | None) -> Route
     if not checks.are_plain(*student, *teacher):
         return None
     masked = 0 if mask is None else len(mask) - int(mask.sum())
-    return unrounded_dense if plan.is_faster_unfused(*student[:2], masked) else None
+    is_small = all(plan.is_faster_unfused(*layer[:2], masked) for layer in (student, teacher))
+    return unrounded_dense if is_small else None
 
 
 def _checked_layer(

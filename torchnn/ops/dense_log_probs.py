@@ -93,14 +93,11 @@ def log_probs_backward(
     return formula.grad_logits(grad_log_probs, grad_entropy).to(logits.dtype)
 
 
-def _both(grad_log_probs: Tensor | None, grad_entropy: Tensor | None) -> Pair:
-    """Zeros for the result that was not used."""
-    if grad_log_probs is None:
-        assert grad_entropy is not None
-        return torch.zeros_like(grad_entropy), grad_entropy
-    return grad_log_probs, torch.zeros_like(
-        grad_log_probs
-    ) if grad_entropy is None else grad_entropy
+def _both(*grads: Tensor | None) -> Pair:
+    """The two upstream gradients, with zeros for a result that was not used."""
+    used = next(grad for grad in grads if grad is not None)
+    first, second = (torch.zeros_like(used) if grad is None else grad for grad in grads)
+    return first, second
 
 
 class LogProbsFunction(Function):
@@ -135,7 +132,8 @@ def _forward_in_chunks(
     def of_chunk(logits: Tensor, at: driver.Rows) -> None:
         log_probs[at], entropy[at] = log_probs_forward.direct(logits, target[at], options)
 
-    chunks = plan.plan_chunks(x, weight, target != options.ignore_index)
+    counts = target != options.ignore_index
+    chunks = plan.plan_chunks(x, weight, counts, buffers=plan.kernel_buffers(x))
     driver.run_chunks(x, weight, bias, of_chunk, chunks, (False,) * 3)
     return log_probs, entropy
 
@@ -155,7 +153,7 @@ def _backward_in_chunks(
         return log_probs_backward.direct(logits, target[at], options, *upstream, True)
 
     counts = (target != options.ignore_index) & ((grad_log_probs != 0) | (grad_entropy != 0))
-    chunks = plan.plan_chunks(x, weight, counts, needs[1])
+    chunks = plan.plan_chunks(x, weight, counts, needs[1], plan.kernel_buffers(x))
     return driver.run_chunks(x, weight, bias, of_chunk, chunks, needs)
 
 

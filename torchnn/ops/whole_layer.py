@@ -18,8 +18,10 @@ from torchnn.ops.dense import (
 
 
 def without_ignored_rows(x: Tensor, kept: Tensor | None) -> Tensor:
-    """Zeroes them, so that a NaN in one does not reach the weight's gradient."""
-    return x if kept is None else torch.where(kept.unsqueeze(-1), x, 0)
+    """Zeroes them by selecting, so that not even a NaN in one reaches a sum or a gradient."""
+    if kept is None:
+        return x
+    return torch.where(kept.unsqueeze(-1) if x.dim() > kept.dim() else kept, x, 0)
 
 
 class WholeLayer:

@@ -70,6 +70,7 @@ def divergence(
     SWEEPS: tl.constexpr = 1 if grad is None or KIND == "forward" else 2
     from_student, from_teacher = zero, zero
     for sweep in tl.static_range(SWEEPS):
+        tl.debug_barrier()  # several warps read a small tile, and one of them overwrites it
         for part in tl.static_range(PARTS):
             done = 0
             while done < (1 if part else classes):

@@ -63,6 +63,7 @@ def log_probs_and_entropy(
         grad_log_prob = tl.load(log_probs + position, kept, 0.0).to(REAL)
         grad_entropy = tl.load(entropies + position, kept, 0.0).to(REAL)
         counts = (grad_log_prob != 0) | (grad_entropy != 0)
+        tl.debug_barrier()  # several warps read a small tile, and one of them overwrites it
         for part in tl.static_range(PARTS):
             done = 0
             while done < (1 if part else classes):
