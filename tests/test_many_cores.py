@@ -1,5 +1,8 @@
 """With 64 threads set, large work reaches at least 48 of them, and the bits stay the same."""
 
+from collections import Counter
+from itertools import count
+
 import pytest
 import torch
 import torch.nn.functional as T
@@ -61,6 +64,25 @@ def test_a_head(instruction_set, heads_fused):
     x, weight, labels = leaf(256, 768), leaf(4000, 768), torch.randint(4000, (256,))
     busy = busy_in_each_loop(lambda: F.dense_cross_entropy(x, weight, labels))
     assert len(busy) >= 4 and min(busy) >= ENOUGH  # three products and the loss
+
+
+@pytest.mark.parametrize("shape", [(1, 12, 1024, 32), (1, 4, 1024, 32), (8, 12, 128, 32)], ids=str)
+def test_attention(instruction_set, shape):
+    """Each thread finds another number in the values and the upstream. With equal scores, the rows
+    that it writes then hold that number.
+    """
+    zeros, values, upstream = torch.zeros(shape), leaf(*shape), torch.ones(shape)
+    numbers = count(1)
+
+    def renumber():
+        values.data.copy_(upstream.fill_(next(numbers)))
+        return 0
+
+    with watched_loops(THREADS, renumber):
+        output = F.scaled_dot_product_attention(zeros, zeros, values)
+        output.backward(upstream)
+    for written in output, values.grad:
+        assert busy_threads(Counter(written[..., 0].round().flatten().tolist())) >= ENOUGH
 
 
 @pytest.mark.parametrize(
