@@ -210,11 +210,18 @@ inline Grid grid_for_blocks(const Product& product, Index most) {
   return {product.out, kPanelRows, kPanelCols, most, cost};
 }
 
+// A product with one row, or a depth of one, only streams a matrix to or from memory. That goes
+// fastest in long rows.
+inline Index widening(const Product& product) {
+  const bool is_outer = product.left.cols == 1 && !product.addend && !product.gate;
+  if (is_outer || (reads_in_place(product) && product.out.rows == 1)) return 4 * kWidening;
+  return is_shallow(product) || reads_in_place(product) ? kWidening : 1;
+}
+
 inline void multiply_by_blocks(const Product& product, const Cell& cell) {
   Workspace& space = Workspace::of_this_thread();
   const Index height = even_part(cell.rows, kBlockRows, kStripRows);
-  const bool is_wide = is_shallow(product) || reads_in_place(product);
-  const Index width = even_part(cell.cols, kBlockCols * (is_wide ? kWidening : 1), kPanelCols);
+  const Index width = even_part(cell.cols, kBlockCols * widening(product), kPanelCols);
   for (Index row = 0; row < cell.rows; row += height) {
     for (Index col = 0; col < cell.cols; col += width) {
       const Index rows = std::min(height, cell.rows - row), cols = std::min(width, cell.cols - col);

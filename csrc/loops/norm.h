@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cmath>
+#include <limits>
 
 #include "../simd/table.h"
 #include "activation.h"
@@ -28,6 +29,30 @@ struct Slab {
   Real* sums[2];     // the kernel adds its terms to these, at the column or the row
 
   Matrix of(const Stack& stack) const { return stack[group].block(row, 0, rows, cols); }
+};
+
+// As `read`, but ragged rows are read in place too, which saves a pass over memory that no
+// arithmetic would hide. The lanes past a row's end may then hold anything.
+TORCHNN_INLINE Tile read_ragged(const Matrix& block, Real* scratch) {
+  const Index room = block.end - block.shifted((block.rows - 1) * block.row_stride).data;
+  const bool is_inside = room >= padded(block.cols) * Index(sizeof(Real));
+  return has_plain_rows(block) && is_inside ? rows_of(block) : read(block, scratch);
+}
+
+// A tile whose rows may end within a vector.
+struct RaggedTile : Tile {
+  Index cols;
+
+  RaggedTile(Tile tile, Index row_length) : Tile(tile), cols(row_length) {}
+  // For a block that is written in one pass, and then handed to `write`.
+  RaggedTile(const Matrix& block, Real* scratch)
+      : RaggedTile(has_plain_rows(block) ? RaggedTile(rows_of(block), block.cols)
+                                         : whole({scratch, padded(block.cols)})) {}
+  static RaggedTile whole(Tile tile) { return {tile, std::numeric_limits<Index>::max()}; }
+
+  TORCHNN_INLINE void put(Index row, Index col, Vec v) const {
+    col + kLanes <= cols ? store(at(row, col), v) : store_few(at(row, col), v, cols - col);
+  }
 };
 
 TORCHNN_INLINE void add_to(Real* sum, Vec term) { store(sum, load(sum) + term); }
@@ -160,7 +185,9 @@ struct NormTail {
 template <class Affine>
 void write_output(const Slab& slab, Tile x, const Stack& y, const NormTail& tail,
                   const Affine& affine) {
-  const Tile z = tile_for(slab.of(y), slab.scratch[1]);
+  const RaggedTile z = tail.activation || tail.dropout
+                           ? RaggedTile::whole(tile_for(slab.of(y), slab.scratch[1]))
+                           : RaggedTile(slab.of(y), slab.scratch[1]);
   affine(x, z);
   if (tail.activation) tail.activation->apply_to_tile(z, {}, slab.rows, slab.cols);
   if (tail.dropout) tail.dropout->apply_to_tile(z, slab.row, slab.rows, slab.cols);
@@ -172,12 +199,12 @@ template <class Affine>
 Tile read_gradient(const Slab& slab, Tile x, const Stack& grad, const NormTail& tail,
                    const Affine& affine) {
   const Activation* activation = tail.activation;
-  if (!activation && !tail.dropout) return read(slab.of(grad), slab.scratch[1]);
+  if (!activation && !tail.dropout) return read_ragged(slab.of(grad), slab.scratch[1]);
   const Tile g{slab.scratch[1], padded(slab.cols)}, gate{slab.scratch[2], padded(slab.cols)};
   gather(slab.of(grad), g);
   if (tail.dropout) tail.dropout->apply_to_tile(g, slab.row, slab.rows, slab.cols);
   if (!activation) return g;
-  affine(x, gate);
+  affine(x, RaggedTile::whole(gate));
   if (activation->reads == BackwardReads::output) {
     activation->apply_to_tile(gate, {}, slab.rows, slab.cols);
   }

@@ -64,12 +64,12 @@ struct RowNorm {
 
   // Not inlined, so that backward computes the very bits that forward did.
   TORCHNN_NOINLINE static void affine(const Slab slab, const Tile statistics, const Tile parameters,
-                                      const Tile x, const Tile z) {
+                                      const Tile x, const RaggedTile z) {
     for (Index r = 0; r < slab.rows; ++r) {
       const Normalizer normalize(statistics, slab.row + r);
       for (Index c = 0; c < slab.cols; c += kLanes) {
         const Vec n = normalize(load(x.at(r, c)));
-        store(z.at(r, c), n * load(parameters.at(0, c)) + load(parameters.at(1, c)));
+        z.put(r, c, n * load(parameters.at(0, c)) + load(parameters.at(1, c)));
       }
     }
   }
@@ -85,10 +85,11 @@ struct RowNorm {
     const Stack y{output.matrix(), 1, 0};
     const Tile statistics = rows_of(saved.matrix());
     for_each_slab(x, Sums::none, [&](const Slab& slab) {
-      const Tile values = read(slab.of(x), slab.scratch[0]);
+      const Tile values = read_ragged(slab.of(x), slab.scratch[0]);
       measure(slab, values, statistics, Real(eps));
-      write_output(slab, values, y, tail,
-                   [&](Tile from, Tile to) { affine(slab, statistics, parameters, from, to); });
+      write_output(slab, values, y, tail, [&](Tile from, RaggedTile to) {
+        affine(slab, statistics, parameters, from, to);
+      });
     });
     return std::array{std::move(output), std::move(saved)};
   }
@@ -98,7 +99,7 @@ struct RowNorm {
   template <Index... kRow>
   TORCHNN_INLINE static void differentiate_rows(const Slab slab, Index first, const Tile statistics,
                                                 const Real* weight, const Tile x, const Tile g,
-                                                const Tile dx) {
+                                                const RaggedTile dx) {
     const Normalizer normalize[] = {{statistics, slab.row + first + kRow}...};
     const auto terms = [&](Index i, Index c) {
       const Vec h = load_streaming(g.at(first + i, c)) * load(weight + c);
@@ -110,8 +111,7 @@ struct RowNorm {
       const Vec w = load(weight + c), grad[] = {load(g.at(first + kRow, c))...};
       const Vec n[] = {normalize[kRow](load(x.at(first + kRow, c)))...};
       const Vec h[] = {grad[kRow] * w - (kCenters ? means[kRow][0] : 0)...};
-      (store(dx.at(first + kRow, c),
-             (h[kRow] - n[kRow] * means[kRow][1]) * normalize[kRow].inverse_std),
+      (dx.put(first + kRow, c, (h[kRow] - n[kRow] * means[kRow][1]) * normalize[kRow].inverse_std),
        ...);
       add_to(slab.sums[0] + c, ((grad[kRow] * n[kRow]) + ...));
       add_to(slab.sums[1] + c, (grad[kRow] + ...));
@@ -119,7 +119,8 @@ struct RowNorm {
   }
 
   static void differentiate(const Slab slab, const Tile statistics, const Real* weight,
-                            const Matrix& upstream, const Tile x, const Tile g, const Tile dx) {
+                            const Matrix& upstream, const Tile x, const Tile g,
+                            const RaggedTile dx) {
     // A row whose upstream gradient is zero must add nothing, but 0 x NaN is NaN. A row of x that
     // is not finite shows in its inverse_std.
     const auto is_left_out = [&](Index r) {
@@ -128,7 +129,7 @@ struct RowNorm {
     };
     for (Index r = 0; r < slab.rows; ++r) {
       if (is_left_out(r)) {
-        std::fill_n(dx.at(r, 0), padded(slab.cols), 0);
+        std::fill_n(dx.at(r, 0), slab.cols, 0);
       } else if (r + 1 < slab.rows && !is_left_out(r + 1)) {
         differentiate_rows<0, 1>(slab, r++, statistics, weight, x, g, dx);
       } else {
@@ -157,11 +158,12 @@ struct RowNorm {
         if (dx) scatter({slab.scratch[2], 0}, slab.of(dx));
         return;
       }
-      const Tile values = read(slab.of(x), slab.scratch[0]);
-      const Tile g = read_gradient(slab, values, grad, tail, [&](Tile from, Tile to) {
+      const Tile values = read_ragged(slab.of(x), slab.scratch[0]);
+      const Tile g = read_gradient(slab, values, grad, tail, [&](Tile from, RaggedTile to) {
         affine(slab, statistics, parameters, from, to);
       });
-      const Tile result = dx ? tile_for(slab.of(dx), slab.scratch[2]) : Tile{slab.scratch[2], 0};
+      const RaggedTile result =
+          dx ? RaggedTile(slab.of(dx), slab.scratch[2]) : RaggedTile::whole({slab.scratch[2], 0});
       differentiate(slab, statistics, parameters[0], slab.of(grad), values, g, result);
       if (dx) write(result, slab.of(dx));
     });

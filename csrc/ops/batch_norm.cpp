@@ -46,7 +46,7 @@ struct BatchNorm {
   // every move was small beside the spread. If not, the variance has lost digits to cancellation.
   static bool recenter(const Stack& x, const Table& statistics) {
     const Table sums = for_each_slab(x, kSums, [&](const Slab slab) {
-      const Tile values = read(slab.of(x), slab.scratch[0]);
+      const Tile values = read_ragged(slab.of(x), slab.scratch[0]);
       const Real* const mean = statistics[kMean];
       add_up(slab, [&](Index r, Index c) {
         const Vec d = load_streaming(values.at(r, c)) - at(mean, slab, r, c);
@@ -58,7 +58,8 @@ struct BatchNorm {
     for (Index c = 0; c < channels(x); c += kLanes) {
       Vec mean = load(statistics[kMean] + c), move = load(sums[0] + c) / terms;
       const Vec variance = max(Vec{}, load(sums[1] + c) / terms - move * move);
-      large_moves += move * move > kMostCancellation * variance ? splat(1) : Vec{};
+      const Ints is_large = move * move > kMostCancellation * variance;
+      large_moves += is_large & first_lanes(channels(x) - c) ? splat(1) : Vec{};
       carry(mean, move);
       store(statistics[kMean] + c, mean), store(statistics[kMeanRest] + c, move);
       store(statistics[kVariance] + c, variance);
@@ -88,11 +89,11 @@ struct BatchNorm {
 
   // Not inlined, so that backward computes the very bits that forward did.
   TORCHNN_NOINLINE static void affine(const Slab slab, const Real* mean, const Tile line,
-                                      const Tile x, const Tile z) {
+                                      const Tile x, const RaggedTile z) {
     for (Index r = 0; r < slab.rows; ++r) {
       for (Index c = 0; c < slab.cols; c += kLanes) {
         const Vec d = load_streaming(x.at(r, c)) - at(mean, slab, r, c);
-        store(z.at(r, c), d * at(line.at(0, 0), slab, r, c) + at(line.at(1, 0), slab, r, c));
+        z.put(r, c, d * at(line.at(0, 0), slab, r, c) + at(line.at(1, 0), slab, r, c));
       }
     }
   }
@@ -117,8 +118,9 @@ struct BatchNorm {
     scatter(statistics, saved.matrix());
     const Stack y = stack_of(output);
     for_each_slab(x, Sums::none, [&](const Slab& slab) {
-      write_output(slab, read(slab.of(x), slab.scratch[0]), y, tail,
-                   [&](Tile from, Tile to) { affine(slab, statistics[kMean], line, from, to); });
+      write_output(
+          slab, read_ragged(slab.of(x), slab.scratch[0]), y, tail,
+          [&](Tile from, RaggedTile to) { affine(slab, statistics[kMean], line, from, to); });
     });
     return std::array{std::move(output), std::move(saved)};
   }
@@ -126,7 +128,7 @@ struct BatchNorm {
   // dx = (g - (x - mean) slope - offset) scale. `trend` holds the slope and the offset, if any.
   static void write_dx(const Slab slab, const Real* mean, const Real* scale, const Tile trend,
                        const Tile x, const Tile g, const Stack& dx) {
-    const Tile result = tile_for(slab.of(dx), slab.scratch[2]);
+    const RaggedTile result(slab.of(dx), slab.scratch[2]);
     for (Index r = 0; r < slab.rows; ++r) {
       for (Index c = 0; c < slab.cols; c += kLanes) {
         Vec v = load(g.at(r, c));
@@ -134,7 +136,7 @@ struct BatchNorm {
           const Vec d = load(x.at(r, c)) - at(mean, slab, r, c);
           v -= d * at(trend.at(0, 0), slab, r, c) + at(trend.at(1, 0), slab, r, c);
         }
-        store(result.at(r, c), v * at(scale, slab, r, c));
+        result.put(r, c, v * at(scale, slab, r, c));
       }
     }
     write(result, slab.of(dx));
@@ -154,7 +156,7 @@ struct BatchNorm {
     Tensor grad_x = needs[0] ? Tensor::empty(input.dtype, input.shape, input.ndim) : Tensor();
     const Stack dx = grad_x ? stack_of(grad_x) : Stack{};
     const auto gradient = [&](const Slab& slab, Tile values) {
-      return read_gradient(slab, values, grad, tail, [&](Tile from, Tile to) {
+      return read_gradient(slab, values, grad, tail, [&](Tile from, RaggedTile to) {
         affine(slab, statistics[kMean], line, from, to);
       });
     };
@@ -163,7 +165,7 @@ struct BatchNorm {
     const bool parks_gradient =
         is_training && (tail.activation || tail.dropout) && dx && input.dtype == kRealDtype;
     const Table sums = for_each_slab(x, kSums, [&](const Slab slab) {
-      const Tile values = read(slab.of(x), slab.scratch[0]), g = gradient(slab, values);
+      const Tile values = read_ragged(slab.of(x), slab.scratch[0]), g = gradient(slab, values);
       const Real* const mean = statistics[kMean];
       add_up(slab, [&](Index r, Index c) {
         const Vec term = load_streaming(g.at(r, c));
@@ -185,7 +187,7 @@ struct BatchNorm {
     }
     if (dx && is_training) {
       for_each_slab(x, Sums::none, [&](const Slab& slab) {
-        const Tile values = read(slab.of(x), slab.scratch[0]);
+        const Tile values = read_ragged(slab.of(x), slab.scratch[0]);
         write_dx(slab, statistics[kMean], line[0], trend, values, gradient(slab, values), dx);
       });
     }

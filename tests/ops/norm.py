@@ -81,6 +81,18 @@ class NormTests:
                 self.ours(x, *vectors), self.twin(x, *vectors), equal_nan=True
             )
 
+    @pytest.mark.parametrize("junk", [torch.nan, 1e30])
+    @pytest.mark.parametrize("shape", [(70, 3), (70, 37), (5, 4099)], ids=str)
+    def test_ragged_rows_take_in_nothing_beside_them(self, instruction_set, shape, junk):
+        (x, *vectors), upstream = self.args(*shape), torch.randn(shape)
+
+        def results(value):
+            inside, grad = (T.pad(t, (3, 2), value=value)[:, 3:-2] for t in (x, upstream))
+            y = self.ours(inside, *vectors)
+            return y, *torch.autograd.grad(y, [x, *vectors], grad)
+
+        torch.testing.assert_close(results(junk), results(0), rtol=0, atol=0)
+
     def test_random_cases(self):
         @given(st.data())
         def test(data):

@@ -23,6 +23,8 @@ SHAPES = [(1, 64, 10), (3, 77, 300), (8, 2100, 21), (9, 5, 3), (300, 2, 64), (53
 SHAPES += [(2200, 9, 17), (50, 40, 1100)]
 # One output, few inputs, dot products of several runs, and odd depths of several blocks.
 SHAPES += [(150, 67, 1), (70, 5, 300), (13, 8301, 6), (1, 94, 333), (21, 1031, 531)]
+# One sample, whose blocks are the widest.
+SHAPES += [(1, 4203, 70)]
 
 
 def operands(rows, inputs, outputs, **kind):
