@@ -13,7 +13,7 @@ from multiprocessing import get_context
 import torch
 from harness import hardware, markdown
 from limits import product_peak
-from transformer_steps import WEIGHTS, flops_of, shape_of, short, training
+from transformer_steps import DISTILBERT, WEIGHTS, flops_of, shape_of, short, training
 
 import torchnn
 from torchnn.core import product
@@ -22,13 +22,19 @@ SIDES = "module", "library", "eager", "compiled"
 DISCARDED_STEPS = 3  # which grow the heap
 
 
+def length_of(name: str, args: argparse.Namespace) -> int:
+    return min(args.length, 512) if name == DISTILBERT else args.length  # it has no more positions
+
+
 def measure(name: str, side: str, args: argparse.Namespace) -> tuple[float, float]:
     """The median step's seconds and page faults."""
     if not args.default_allocator:
         torchnn.keep_memory()
     if side == "library":
         product.set_limits(product.limits | {torch.float32: product.SMALL_PRODUCT})
-    step = training(name, shape_of(name, args.length), "", side.replace("library", "module"))
+    step = training(
+        name, shape_of(name, length_of(name, args)), "", side.replace("library", "module")
+    )
     seconds, faults = [], []
     for _ in range(DISCARDED_STEPS + args.steps):
         start, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_minflt
@@ -49,12 +55,14 @@ def main() -> None:
 
     rows, peak = [], product_peak("cpu", torch.float32)
     for name in filter(lambda name: args.match in name, WEIGHTS):
+        length = length_of(name, args)
+        label = f"{short(name)}, {length:,} tokens a sequence"
         for side in args.sides:
             with ProcessPoolExecutor(1, get_context("spawn")) as process:
                 seconds, faults = process.submit(measure, name, side, args).result()
-            share = flops_of(name, args.length) / seconds / peak
-            rows.append([short(name), side, f"{seconds:.2f} s", f"{share:.0%}", f"{faults:,.0f}"])
-    header = [f"{args.length:,} tokens a sequence", "side", "step", "of peak", "page faults"]
+            share = flops_of(name, length) / seconds / peak
+            rows.append([label, side, f"{seconds:.2f} s", f"{share:.0%}", f"{faults:,.0f}"])
+    header = ["", "side", "step", "of peak", "page faults"]
     print(f"{hardware('cpu')}, peak {peak / 1e9:.0f} GFLOP/s", markdown(header, rows), sep="\n\n")
 
 
