@@ -12,11 +12,13 @@ reciprocal of its sum of exponentials, from which backward computes p again a ti
 """
 
 from collections.abc import Sequence
+from functools import cache
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchnn.core import checks
 from torchnn.core.autocast import autocast_dtype, cast, no_autocast
@@ -271,8 +273,20 @@ def _twin_has_kernel(
         and all(t.dim() == 4 and t.stride(3) == 1 for t in (query, key, value))
         and key.shape == value.shape
         and key.shape[0] == query.shape[0]
-        and (enable_gqa or key.shape[1] == query.shape[1])
+        and (
+            enable_gqa
+            or key.shape[1] == query.shape[1]
+            or (key.shape[1] == 1 and _twins_kernel_shares_one_head())
+        )
     )
+
+
+@cache
+def _twins_kernel_shares_one_head() -> bool:
+    """It does in torch 2.16, and not in 2.13. Its result is then laid out like the query."""
+    query = torch.zeros(1, 2, 2, 2, dtype=torch.float32, device="cpu").transpose(1, 2)
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        return not TWIN(query, query[:, :1], query[:, :1]).is_contiguous()
 
 
 def scaled_dot_product_attention(
