@@ -53,8 +53,8 @@ FEWEST: dict[type, int] = {
 }
 FEWEST_FOR_OTHER_ACTIVATIONS = 1 << 18
 FEWEST_FOR_EVALUATING_BATCH_NORM = 1 << 19
-# From this size glibc takes an embedding's gradient fresh from the system on every step. Only its
-# zeros come sooner from us, so we take it where they are most of it.
+# From this size glibc maps an embedding's gradient afresh on every step. We fill it with zeros
+# faster than PyTorch does, which pays where a batch touches few of the table's rows.
 FEWEST_BYTES_OF_TABLE, FEWEST_ENTRIES_PER_INDEX = 32 << 20, 4
 # Under torch.compile, autocast or a default device each of our calls costs far more, and then only
 # calls of this size gain.

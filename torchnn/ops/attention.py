@@ -283,7 +283,10 @@ def _twin_has_kernel(
 
 @cache
 def _twins_kernel_shares_one_head() -> bool:
-    """It does in torch 2.16, and not in 2.13. Its result is then laid out like the query."""
+    """Whether PyTorch's kernel broadcasts a single head of keys: torch 2.16's does, 2.13's not.
+
+    Only that kernel lays its result out like the query, so a tiny call tells.
+    """
     query = torch.zeros(1, 2, 2, 2, dtype=torch.float32, device="cpu").transpose(1, 2)
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
         return not TWIN(query, query[:, :1], query[:, :1]).is_contiguous()
