@@ -240,3 +240,20 @@ def test_without_torchs_private_cpp_parts_results_are_the_same():
 def test_a_twins_name_points_to_ours():
     with pytest.raises(AttributeError, match=r"Its twin here is torchnn\.Dense"):
         torchnn.Linear  # noqa: B018
+
+
+def test_nested_loops_after_a_subinterpreter_has_existed():
+    name = "_interpreters" if sys.version_info >= (3, 13) else "_xxsubinterpreters"
+    pytest.importorskip(name)
+    python(
+        code=f"""
+        import torch, torchnn, {name} as interpreters
+        from torch import nn
+        interpreters.destroy(interpreters.create())
+        model = nn.Sequential(nn.Linear(64, 128), nn.LayerNorm(128), nn.ReLU(), nn.Linear(128, 10))
+        x, labels = torch.randn(512, 64), torch.randint(10, (512,))
+        expected = nn.functional.cross_entropy(model(x), labels)
+        step = torchnn.TrainStep(model, nn.CrossEntropyLoss(), torch.optim.SGD(model.parameters()))
+        torch.testing.assert_close(step(x, labels), expected)
+        """
+    )

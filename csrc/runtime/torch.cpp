@@ -104,16 +104,17 @@ PyObject* allocate_directly(Dtype dtype, const Index* leading, int count,
   return own(object).release().ptr();
 }
 
-bool is_inside_parallel_loop() { return !PyGILState_Check(); }
+// Python cannot say whether this thread holds the GIL once a subinterpreter has existed.
+thread_local bool is_inside_loop = false;
 
 Index count_torch_threads() {
   std::uint32_t count = 1;
-  if (torch.thread_count && !is_inside_parallel_loop()) torch.thread_count(&count);
+  if (torch.thread_count && !is_inside_loop) torch.thread_count(&count);
   return count;
 }
 
 void run_on_torch_threads(Index count, Index grain, LoopBody body, void* context) {
-  if (is_inside_parallel_loop()) return body(0, count, context);
+  if (is_inside_loop) return body(0, count, context);
   // The C interface would reduce an exception to a status code, so it is carried around it.
   struct Task {
     LoopBody body;
@@ -123,11 +124,13 @@ void run_on_torch_threads(Index count, Index grain, LoopBody body, void* context
   } task{body, context};
   const auto run = [](Index begin, Index end, void* address) {
     Task& task = *static_cast<Task*>(address);
+    is_inside_loop = true;
     try {
       task.body(begin, end, task.context);
     } catch (...) {
       if (!task.failed.exchange(true)) task.error = std::current_exception();
     }
+    is_inside_loop = false;
   };
   Status status = 0;
   PyThreadState* thread = PyEval_SaveThread();
