@@ -134,7 +134,7 @@ void check_elementwise(Dtype dtype, Index rows, Index cols, bool by_columns) {
   const Owned x(dtype, rows, cols, by_columns), g(dtype, rows, cols), y(dtype, rows, cols);
   map([&](Vec v) { return Sigmoid::forward(v); }, outputs(y.view()), x.view());
   y.expect("sigmoid", [&](Index r, Index c) { return 1 / (1 + std::exp(-x(r, c))); });
-  activation_named("relu")->backward(y.view(), g.view(), x.view());
+  activation_named("relu").backward(y.view(), g.view(), x.view());
   y.expect("relu backward", [&](Index r, Index c) { return x(r, c) > 0 ? g(r, c) : 0; });
 
   // A step of SGD with momentum: two outputs, both in place.
@@ -162,7 +162,7 @@ void check_product(Dtype dtype, Index rows, Index depth, Index cols, int layout)
   const Owned a(dtype, rows, depth, layout & 1), b(dtype, depth, cols, layout & 2);
   const Owned bias(dtype, 1, cols), out(dtype, rows, cols), gate(dtype, rows, cols);
   const Owned row_sums(dtype, 1, rows), before(dtype, rows, cols);
-  const Activation* relu = activation_named("relu");
+  const Activation relu = activation_named("relu");
   const auto product = [&](Index r, Index c) {
     double sum = 0;
     for (Index k = 0; k < depth; ++k) sum += a(r, k) * (c < 0 ? 1 : b(k, c));

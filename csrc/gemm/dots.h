@@ -15,6 +15,7 @@ constexpr Index kMostDotRows = std::max(kFewRows, kLanes);
 // tracks.
 constexpr Index kDotRows = kPanelVectors, kDotCols = std::min<Index>(4, kLanes);
 constexpr Index kDotRun = 256;  // vectors summed in a row, which bounds the rounding error
+static_assert(kMostDotRows * kDotRun * kLanes * sizeof(Real) <= sizeof(Workspace::panels));
 
 inline bool suits_dots(const Product& product) {
   // Each dot product ends in a sum across lanes. More rows need more depth to make up for that.

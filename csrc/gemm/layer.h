@@ -7,7 +7,7 @@
 
 TORCHNN_BEGIN_KERNELS
 
-// A weight, outputs x inputs, for a layer with `inputs` inputs. None passes.
+// The weight as a checked matrix of outputs x inputs, or an empty matrix if it is None.
 inline Matrix weight_matrix(const View& weight, Index outputs, Index inputs) {
   require(!weight || weight.ndim == 2, "a weight must have two dimensions");
   return checked(weight.matrix(), outputs, inputs);

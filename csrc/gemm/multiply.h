@@ -13,6 +13,7 @@
 #include "../runtime/parallel.h"
 #include "../simd/table.h"
 #include "dots.h"
+#include "prefetcher.h"
 #include "split.h"
 
 TORCHNN_BEGIN_KERNELS
@@ -89,6 +90,7 @@ class BlockProduct {
         if (sums_rows) {
           add_row_sums(left, space_.row_sums + strip, space_.row_sum_errors + strip, space_.strip);
         }
+        prefetcher_ = prefetcher_for(strip + kStripRows, k, count);
         multiply_strip(left, strip, k == 0, is_last);
       }
       if (!is_last) deep.after_step();
@@ -101,6 +103,13 @@ class BlockProduct {
     const Index most = product_.is_plain_sum() ? kSumRun : kBlockDepth;
     if (is_in_place_) return std::clamp(kTileSize / product_.right.cols & -16, Index(16), most);
     return most << is_paired_;
+  }
+
+  Prefetcher prefetcher_for(Index strip, Index k, Index depth) const {
+    const Matrix& left = product_.left;
+    if (strip >= rows_ || left.row_stride != 1 || left.col_stride <= kNearStride) return {};
+    const Index panels = kStripRows / kPanelRows * ceil_div(cols_, kPanelCols);
+    return {left.block(row_ + strip, k, std::min(kStripRows, rows_ - strip), depth), panels};
   }
 
   // `left` is read where it lies, unless it must be converted or its elements are far apart.
@@ -124,9 +133,9 @@ class BlockProduct {
 
   void multiply_strip(const Matrix& left, Index strip, bool is_first, bool is_last) {
     const Factors factors = factors_of(left);
-    const Activation* activation = product_.activation;
+    const Activation activation = product_.activation;
     const bool ends_in_registers =
-        !activation || (activation->is_rectifier && !product_.pre_activation);
+        !activation || (activation.is_rectifier() && !product_.pre_activation);
     const bool narrows = is_paired_ && product_.out.dtype == Dtype::bfloat16 &&
                          product_.out.col_stride == 1 && ends_in_registers;
     // Only whole vectors can be stored straight to `out`, so a partial last panel is done
@@ -157,7 +166,7 @@ class BlockProduct {
       multiply_panels(factors, epilogue, left.rows, first, cols);
       if (narrows) continue;
       if (product_.pre_activation) scatter(epilogue.out, part_of(product_.pre_activation));
-      if (!ends_in_registers) activation->apply_to_tile(epilogue.out, gate, left.rows, cols);
+      if (!ends_in_registers) activation.apply_to_tile(epilogue.out, gate, left.rows, cols);
       write(epilogue.out, target);
     }
   }
@@ -169,8 +178,6 @@ class BlockProduct {
       return kShallowKernels[depth - 1](factors, epilogue, rows, cols);
     }
     for (Index top = 0; top < rows; top += kPanelRows) {
-      const auto* kernels =
-          &kPanelKernels[is_paired_][(std::min(kPanelRows, rows - top) - 1) * kPanelVectors];
       Index col = 0;
       // One row has too few sums in a panel to keep the processor busy.
       for (; rows == 1 && !is_packed_ && col + kRowVectors * kLanes <= cols;
@@ -181,7 +188,8 @@ class BlockProduct {
       for (; col < cols; col += kPanelCols) {
         factors.panel = is_packed_ ? Tile{space_.panels + (first + col) * factors.depth, kPanelCols}
                                    : Tile{right_.at<Real>(0, first + col), right_.row_stride};
-        kernels[std::min(kPanelCols - 1, cols - col - 1) / kLanes](factors, epilogue, top, col);
+        prefetcher_.step();
+        panel_kernel(is_paired_, rows - top, cols - col)(factors, epilogue, top, col);
       }
       factors.left += kPanelRows * factors.row_stride;
     }
@@ -194,6 +202,7 @@ class BlockProduct {
   const Index step_;
   bool is_packed_ = false;
   Matrix right_;
+  Prefetcher prefetcher_;
 };
 
 // A cell's cost counts multiply-adds for each step of the depth.
@@ -213,6 +222,8 @@ inline Grid grid_for_blocks(const Product& product, Index most) {
 // A product with one row, or a depth of one, only streams a matrix to or from memory. That goes
 // fastest in long rows.
 inline Index widening(const Product& product) {
+  // One row of a block so wide, or a strip's sums, must fit the workspace.
+  static_assert(4 * kWidening <= kBlockDepth && 4 * kWidening * kStripRows <= kBlockRows);
   const bool is_outer = product.left.cols == 1 && !product.addend && !product.gate;
   if (is_outer || (reads_in_place(product) && product.out.rows == 1)) return 4 * kWidening;
   return is_shallow(product) || reads_in_place(product) ? kWidening : 1;
@@ -243,7 +254,7 @@ class Slices {
   Product operator[](Index i) const {
     const Index rows = whole_.out.rows, cols = whole_.out.cols;
     const Index first = start(i), depth = start(i + 1) - first;
-    Product slice{matrix_of(outs_[i * rows], rows, outs_.pitch).block(0, 0, rows, cols),
+    Product slice{matrix_in({outs_[i * rows], outs_.pitch}, rows, cols),
                   whole_.left.block(0, first, rows, depth),
                   whole_.right.block(first, 0, depth, cols)};
     if (whole_.left_row_sums) slice.left_row_sums = matrix_of(row_sums_[i], 1, rows);

@@ -56,8 +56,8 @@ TORCHNN_INLINE bool has_pairs(const Matrix& block) {
          block.rows % 2 == 0;
 }
 
-// If so, a float32 `left`, such as the gradient of a head's logits, is rounded to bfloat16 as it is
-// read.
+// Whether the product multiplies bfloat16 in pairs. A float32 `left`, such as the gradient of a
+// head's logits, is then rounded to bfloat16 as it is read.
 inline bool uses_pairs(const Product& product) {
   return kMayPair && product.right.dtype == Dtype::bfloat16 && this_processor().has_fast_pairs();
 }

@@ -97,6 +97,12 @@ using PanelShapes = std::make_index_sequence<kPanelRows * kPanelVectors>;
 constexpr std::array kPanelKernels{panel_kernels<false>(PanelShapes{}),
                                    panel_kernels<kMayPair>(PanelShapes{})};
 
+// The kernel for the next panel, when so many rows and columns are left.
+TORCHNN_INLINE auto panel_kernel(bool is_paired, Index rows, Index cols) {
+  const Index vectors = (std::min(kPanelCols, cols) - 1) / kLanes;
+  return kPanelKernels[is_paired][(std::min(kPanelRows, rows) - 1) * kPanelVectors + vectors];
+}
+
 // A product of very little depth, such as one sample's weight gradient or a layer with two inputs.
 // There are hardly any sums to hold, and the stores go fastest a whole row at a time.
 template <Index kDepth>

@@ -14,7 +14,7 @@ TORCHNN_BEGIN_KERNELS
 struct Product {
   Matrix out, left, right;
   Matrix addend{};  // may be `out`
-  const Activation* activation = nullptr;
+  Activation activation{};
   Matrix gate{};
   Matrix pre_activation{};  // a further output: the activation's input
   Matrix left_row_sums{};   // a further output, 1 x rows
@@ -83,7 +83,7 @@ inline void finish_sums(const Product& product, const Cell& cell, Tile sums, Wor
   if (product.pre_activation) scatter(sums, cell.of(product.pre_activation));
   if (product.activation) {
     const Tile gate = product.gate ? read(cell.of(product.gate), space.totals) : Tile{};
-    product.activation->apply_to_tile(sums, gate, cell.rows, cell.cols);
+    product.activation.apply_to_tile(sums, gate, cell.rows, cell.cols);
   }
   scatter(sums, cell.of(product.out));
 }

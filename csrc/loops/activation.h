@@ -14,7 +14,6 @@
 #pragma once
 
 #include <locale>
-#include <map>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -33,24 +32,35 @@ struct ActivationDefaults {
   Real parameter;
 };
 
-// An activation that is chosen at run time. Null stands for none.
-struct Activation {
+// An entry in the list of all activations.
+struct ActivationKind {
   std::string_view name;
   BackwardReads reads;
   bool is_rectifier;
   void (*tile_kernel)(Tile values, Tile gate, Index rows, Index cols, double parameter);
   void (*forward_kernel)(const View& result, const View& x, double parameter);
   void (*backward_kernel)(const View& result, const View& grad, const View& gate, double parameter);
-  const Activation* next;  // in the list of all activations
+  const ActivationKind* next;
+};
+
+// An activation that is chosen at run time, or none.
+struct Activation {
+  const ActivationKind* kind = nullptr;
   double parameter = 0;
+
+  explicit operator bool() const { return kind != nullptr; }
+  bool is_rectifier() const { return kind && kind->is_rectifier; }
+  bool backward_reads_input() const { return kind && kind->reads == BackwardReads::input; }
 
   // In place: the activation, or with a gate its backward.
   void apply_to_tile(Tile values, Tile gate, Index rows, Index cols) const {
-    tile_kernel(values, gate, rows, cols, parameter);
+    kind->tile_kernel(values, gate, rows, cols, parameter);
   }
-  void forward(const View& result, const View& x) const { forward_kernel(result, x, parameter); }
+  void forward(const View& result, const View& x) const {
+    kind->forward_kernel(result, x, parameter);
+  }
   void backward(const View& result, const View& grad, const View& gate) const {
-    backward_kernel(result, grad, gate, parameter);
+    kind->backward_kernel(result, grad, gate, parameter);
   }
 };
 
@@ -91,24 +101,22 @@ struct ActivationKernels {
   }
 };
 
-inline const Activation* first_activation = nullptr;
+inline const ActivationKind* first_activation = nullptr;
 
-// A copy of `plain` with the parameter that its full name gives. It lives as long as the thread.
-inline const Activation* with_parameter(Activation plain, std::string_view name) {
-  static thread_local std::map<std::string, Activation, std::less<>> known;
-  if (const auto found = known.find(name); found != known.end()) return &found->second;
-  std::istringstream text(std::string(name.substr(plain.name.size() + 1)));
+inline double parse_parameter(std::string_view digits) {
+  std::istringstream text{std::string(digits)};
   text.imbue(std::locale::classic());  // the program's own may want a decimal comma
-  require(text >> plain.parameter && text.eof(), "an activation's parameter must be a number");
-  return &known.emplace(name, plain).first->second;
+  double parameter = 0;
+  require(text >> parameter && text.eof(), "an activation's parameter must be a number");
+  return parameter;
 }
 
-inline const Activation* activation_named(std::string_view name) {
-  if (name == "none") return nullptr;
+inline Activation activation_named(std::string_view name) {
+  if (name == "none") return {};
   const std::string_view stem = name.substr(0, name.find(':'));
-  for (const Activation* activation = first_activation; activation; activation = activation->next) {
-    if (activation->name == stem)
-      return stem == name ? activation : with_parameter(*activation, name);
+  for (const ActivationKind* kind = first_activation; kind; kind = kind->next) {
+    if (kind->name == stem)
+      return {kind, stem == name ? 0 : parse_parameter(name.substr(stem.size() + 1))};
   }
   throw std::invalid_argument("unknown activation '" + std::string(name) + "'");
 }
@@ -121,14 +129,14 @@ namespace torchnn {
 template <class Formula>
 static bool add_activation(std::string_view name) {
   using Kernels = ActivationKernels<Formula>;
-  static const Activation activation{name,
-                                     Formula::kReads,
-                                     Formula::kIsRectifier,
-                                     Kernels::apply_to_tile,
-                                     Kernels::forward_into,
-                                     Kernels::backward_into,
-                                     first_activation};
-  first_activation = &activation;
+  static const ActivationKind kind{name,
+                                   Formula::kReads,
+                                   Formula::kIsRectifier,
+                                   Kernels::apply_to_tile,
+                                   Kernels::forward_into,
+                                   Kernels::backward_into,
+                                   first_activation};
+  first_activation = &kind;
   return true;
 }
 

@@ -22,8 +22,8 @@
 
 TORCHNN_BEGIN_KERNELS
 
-// torchnn.options.LossOptions: ignore_index, reduction, label_smoothing, logit_scale, softcap (0 is
-// off) and z_loss.
+// torchnn.core.options.LossOptions: ignore_index, reduction, label_smoothing, logit_scale, softcap
+// (0 is off) and z_loss.
 using LossOptions = std::tuple<Index, std::string_view, double, double, double, double>;
 // For logits that are one shard of the classes: their first class, and the number of classes in
 // all.
@@ -319,7 +319,8 @@ class ClassLoss {
       std::fill(copy + size, copy + padded(size), operands_.ignore_index);
       given = copy;
     }
-    Vec kept_count{}, out_of_range{}, total_weight{};
+    Vec kept_count{}, total_weight{};
+    Ints out_of_range{};
     for (Index p = 0; p < size; p += kLanes) {
       prefetch_next_block(source.at<Index>(p, 0), size);
       const WideInts label = WideInts::at(given + p);
@@ -330,14 +331,14 @@ class ClassLoss {
       labels.klass[p / kLanes] = klass;
       labels.kept.set(p, weight);
       kept_count += weight;
-      out_of_range += is_counted ^ kept ? splat(1) : Vec{};
+      out_of_range |= is_counted ^ kept;
       if (!weights_.empty()) weight = kept ? look_up(weights_.data(), klass, Lanes{}) : Vec{};
       total_weight += weight;
       labels.weight.set(p, Real(1 - operands_.label_smoothing) * weight);
     }
     labels.kept_count = Index(sum_lanes(kept_count)[0]);
     labels.divisor = sum_lanes(total_weight)[0];
-    labels.in_range = sum_lanes(out_of_range)[0] == 0;
+    labels.in_range = !any_lane(out_of_range);
   }
 
   // By class, and empty if unused. The dense part of q is target_scale_ t + smoothing_.

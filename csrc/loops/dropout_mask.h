@@ -3,8 +3,7 @@
 // hash.
 #pragma once
 
-#include <optional>
-#include <tuple>
+#include <array>
 
 #include "../simd/tile.h"
 
@@ -13,19 +12,24 @@ TORCHNN_BEGIN_KERNELS
 typedef std::uint32_t Counters __attribute__((vector_size(4 * kLanes)));
 typedef std::int32_t SignedCounters __attribute__((vector_size(4 * kLanes)));
 
+inline std::array<Index, 2> read_dropout_key(const View& key) {
+  require(key.dtype == Dtype::int64 && key.ndim == 1 && key.shape[0] == 2,
+          "a dropout key must hold two int64 numbers");
+  return {unaligned(key.matrix().at<Index>(0, 0)), unaligned(key.matrix().at<Index>(0, 1))};
+}
+
 class DropoutMask {
  public:
-  // `key` holds two int64 numbers.
   DropoutMask(const View& key, double p) {
-    require(key.dtype == Dtype::int64 && key.ndim == 1 && key.shape[0] == 2, "bad dropout key");
     require(0 <= p && p <= 1, "p must be between 0 and 1");
-    first_key_ = unaligned(key.matrix().at<Index>(0, 0));
-    second_key_ = unaligned(key.matrix().at<Index>(0, 1));
+    const auto [first, second] = read_dropout_key(key);
+    first_key_ = first, second_key_ = second;
     threshold_ = std::int32_t(p * (1 << 30));
     scale_ = p < 1 ? Real(1 / (1 - p)) : 0;
   }
 
-  // The factors of the kLanes elements from `index` on. They must not pass a multiple of 2^32.
+  // The factors of the kLanes elements from `index` on. All take its upper 32 bits, so across a
+  // multiple of 2^32 two passes agree only if they cut the same vectors, as attention's do.
   TORCHNN_INLINE Vec operator()(Index index) const {
     Counters h = counters(Lanes{}) + (std::uint32_t(index) + first_key_);
     h = (h ^ h >> 16) * 0x7feb352d + (second_key_ + std::uint32_t(index >> 32));

@@ -2,8 +2,9 @@
 // an activation, a dropout, both or neither.
 #pragma once
 
-#include <cmath>
 #include <limits>
+#include <optional>
+#include <tuple>
 
 #include "../simd/table.h"
 #include "activation.h"
@@ -168,7 +169,7 @@ using FusedDropout = std::optional<std::tuple<Tensor, double>>;
 
 // What a norm applies to its result while that is in cache.
 struct NormTail {
-  const Activation* activation;
+  Activation activation;
   std::optional<DropoutMask> dropout;
 
   NormTail(std::string_view activation_name, const FusedDropout& given)
@@ -189,26 +190,27 @@ void write_output(const Slab& slab, Tile x, const Stack& y, const NormTail& tail
                            ? RaggedTile::whole(tile_for(slab.of(y), slab.scratch[1]))
                            : RaggedTile(slab.of(y), slab.scratch[1]);
   affine(x, z);
-  if (tail.activation) tail.activation->apply_to_tile(z, {}, slab.rows, slab.cols);
+  if (tail.activation) tail.activation.apply_to_tile(z, {}, slab.rows, slab.cols);
   if (tail.dropout) tail.dropout->apply_to_tile(z, slab.row, slab.rows, slab.cols);
   write(z, slab.of(y));
 }
 
-// The gradient of z from that of y, in scratch[1] at most. The gate is computed again from x.
+// The gradient of z from that of y. It is `grad`'s own memory or scratch[1]. An activation's gate
+// is computed again from x, in scratch[2].
 template <class Affine>
 Tile read_gradient(const Slab& slab, Tile x, const Stack& grad, const NormTail& tail,
                    const Affine& affine) {
-  const Activation* activation = tail.activation;
+  const Activation& activation = tail.activation;
   if (!activation && !tail.dropout) return read_ragged(slab.of(grad), slab.scratch[1]);
   const Tile g{slab.scratch[1], padded(slab.cols)}, gate{slab.scratch[2], padded(slab.cols)};
   gather(slab.of(grad), g);
   if (tail.dropout) tail.dropout->apply_to_tile(g, slab.row, slab.rows, slab.cols);
   if (!activation) return g;
   affine(x, RaggedTile::whole(gate));
-  if (activation->reads == BackwardReads::output) {
-    activation->apply_to_tile(gate, {}, slab.rows, slab.cols);
+  if (!activation.backward_reads_input()) {
+    activation.apply_to_tile(gate, {}, slab.rows, slab.cols);
   }
-  activation->apply_to_tile(g, gate, slab.rows, slab.cols);
+  activation.apply_to_tile(g, gate, slab.rows, slab.cols);
   return g;
 }
 

@@ -16,7 +16,7 @@ bool row_has(const Matrix& matrix, Index row, const Test& is_found) {
     const Tile values = read(matrix.block(row, col, 1, count), piece);
     Ints found{};
     for (Index c = 0; c < count; c += kLanes) found |= is_found(load(values.at(0, c)));
-    if (sum_lanes(found ? splat(1) : Vec{})[0] != 0) return true;
+    if (any_lane(found)) return true;
   }
   return false;
 }

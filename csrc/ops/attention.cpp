@@ -8,28 +8,18 @@
 //
 // Forward keeps each query's largest score and the reciprocal of its sum of exponentials. From
 // those backward finds p again, in the same tiles. Tensors are (batch, heads, positions, features).
-#include "../gemm/multiply.h"
+#include "../gemm/strips.h"
 #include "../loops/dropout_mask.h"
 #include "../loops/zero_rows.h"
 #include "../simd/table.h"
 
 TORCHNN_BEGIN_KERNELS
 
-// A tile's sides. Each tile packs its keys, which many queries make up for. Tiles shrink where
+// A tile's sides. Its keys are packed once, so more queries spread that cost. Tiles shrink where
 // there would otherwise be too few to share among kMostThreads.
 constexpr Index kMostTileKeys = 512 / sizeof(Real), kFewestTileKeys = 64;
 constexpr Index kMostTileQueries = 192, kFewestTileQueries = 48;
 constexpr Index kMostThreads = 64;
-
-struct Interval {
-  Index first = 0, last = 0;
-
-  Index size() const { return last - first; }
-  bool holds(Index i) const { return first <= i && i < last; }
-  bool meets(Interval other) const {
-    return std::max(first, other.first) < std::min(last, other.last);
-  }
-};
 
 TORCHNN_INLINE Matrix head_of(const View& tensor, Index batch, Index head) {
   const Matrix first =
@@ -39,10 +29,6 @@ TORCHNN_INLINE Matrix head_of(const View& tensor, Index batch, Index head) {
 
 TORCHNN_INLINE Matrix rows_of(const Matrix& matrix, Index first, Index count) {
   return matrix.block(first, 0, count, matrix.cols);
-}
-
-TORCHNN_INLINE Matrix matrix_in(const Tile tile, Index rows, Index cols) {
-  return matrix_of(tile.data, rows, tile.pitch).block(0, 0, rows, cols);
 }
 
 // A block of a mask as what it adds to the scores. A boolean one adds 0 or -inf.
@@ -57,40 +43,6 @@ inline void gather_mask(const Matrix mask, const Tile to) {
       for (Index c = 0; c < mask.cols; ++c) line[c] = flags[c * mask.col_stride] ? 0 : -kInfinity;
     }
     std::fill(line + mask.cols, line + padded(mask.cols), 0);
-  }
-}
-
-// The right factor of several products, and the panels that it has been packed into, if any.
-struct RightFactor {
-  Matrix matrix;
-  Real* panels;
-};
-
-// What a strip of kPanelRows rows takes of a product. The columns start at a whole panel.
-struct StripPart {
-  Interval cols, depth;
-};
-
-// out = left right, or out += left right. Each strip may skip what lies outside `part_at(top)`.
-template <class PartAt>
-void multiply_parts(const Tile out, bool adds, const Matrix& left, const RightFactor& right,
-                    const PartAt& part_at) {
-  if (!right.panels) {
-    const Matrix whole = matrix_in(out, left.rows, right.matrix.cols);
-    return multiply({whole, left, right.matrix, adds ? whole : Matrix{}});
-  }
-  const Epilogue epilogue{out, adds ? out : Tile{}, {}, false};
-  for (Index top = 0; top < left.rows; top += kPanelRows) {
-    const auto [cols, depth] = part_at(top);
-    if (depth.size() <= 0) continue;
-    const auto* kernels =
-        &kPanelKernels[0][(std::min(kPanelRows, left.rows - top) - 1) * kPanelVectors];
-    Factors factors{
-        left.at<Real>(top, depth.first), left.row_stride, left.col_stride, {}, depth.size()};
-    for (Index col = cols.first; col < cols.last; col += kPanelCols) {
-      factors.panel = {right.panels + col * left.cols + depth.first * kPanelCols, kPanelCols};
-      kernels[std::min(kPanelCols - 1, cols.last - col - 1) / kLanes](factors, epilogue, top, col);
-    }
   }
 }
 
@@ -299,11 +251,13 @@ class Attention {
   template <class Function>
   void for_each_share(Index count, Index group, const Function& function) const {
     constexpr Index kSlices = Share::kSlices;
-    const Index work = group * queries_ * keys_ * (q_.shape[3] + 8);
+    // As in `work_of`, so that a loop too small for threads holds no product that would start them.
+    const Index features = std::max(q_.shape[3], v_.shape[3]);
+    const Index work = group * (queries_ + 4) * keys_ * (features + 8);
     const Index grain = ceil_div(kProductGrain / 4 * kSlices, work);
     parallel_for(count * kSlices, grain, [&](Index begin, Index end) {
       const DenormalScope scope(Denormals::flush);
-      Space space(height_, width_, std::max(q_.shape[3], v_.shape[3]));
+      Space space(height_, width_, features);
       for (Index index = begin / kSlices; index * kSlices < end; ++index) {
         const Index first = std::max<Index>(begin - index * kSlices, 0);
         function(index, Share{{first, std::min(end - index * kSlices, kSlices)}}, space);
@@ -332,7 +286,7 @@ class Attention {
         for (Index r = 0; r < rows; ++r) in_column |= load(bias.at(r, c)) != -kInfinity;
         is_seen |= in_column & first_lanes(last - c);
       }
-      return sum_lanes(is_seen ? splat(1) : Vec{})[0] == 0;
+      return !any_lane(is_seen);
     };
     auto& [first, last] = span;
     while (last > 0 && is_hidden((last - 1) & -kLanes, last)) last = (last - 1) & -kLanes;

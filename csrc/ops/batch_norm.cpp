@@ -54,17 +54,17 @@ struct BatchNorm {
       });
     });
     const Real terms = Real(count(x));
-    Vec large_moves{};
+    Ints large_moves{};
     for (Index c = 0; c < channels(x); c += kLanes) {
       Vec mean = load(statistics[kMean] + c), move = load(sums[0] + c) / terms;
       const Vec variance = max(Vec{}, load(sums[1] + c) / terms - move * move);
       const Ints is_large = move * move > kMostCancellation * variance;
-      large_moves += is_large & first_lanes(channels(x) - c) ? splat(1) : Vec{};
+      large_moves |= is_large & first_lanes(channels(x) - c);
       carry(mean, move);
       store(statistics[kMean] + c, mean), store(statistics[kMeanRest] + c, move);
       store(statistics[kVariance] + c, variance);
     }
-    return sum_lanes(large_moves)[0] == 0;
+    return !any_lane(large_moves);
   }
 
   // A few values nearly always guess the mean well enough that one pass over the others will do.
@@ -100,9 +100,10 @@ struct BatchNorm {
 
   static NormResults forward(Tensor& input, const View& weight, const View& bias, double eps,
                              const NormTail& tail, const View& mean, const View& variance) {
+    require(bool(mean) == bool(variance), "a running mean and variance must come together");
     const Stack x = stack_of(input);
     const Index size = channels(x);
-    const Table statistics(4, size);
+    const Table statistics(kVariance + 1, size);
     statistics.fill(kInverseStd, 0), statistics.fill(kMeanRest, 0);
     statistics.set(kMean, mean, size), statistics.set(kVariance, variance, size);
     if (!mean) measure(x, statistics);
@@ -114,7 +115,7 @@ struct BatchNorm {
 
     const Table line = line_of(statistics, weight, bias, size);
     Tensor output = Tensor::empty(input.dtype, input.shape, input.ndim);
-    Tensor saved = Tensor::empty(kRealDtype, {4, size});
+    Tensor saved = Tensor::empty(kRealDtype, {kVariance + 1, size});
     scatter(statistics, saved.matrix());
     const Stack y = stack_of(output);
     for_each_slab(x, Sums::none, [&](const Slab& slab) {
@@ -151,7 +152,7 @@ struct BatchNorm {
     const Stack x = stack_of(input);
     Stack grad = stack_of(upstream);
     const Index size = channels(x);
-    const Table statistics(checked(saved.matrix(), 4, size));
+    const Table statistics(checked(saved.matrix(), kVariance + 1, size));
     const Table line = line_of(statistics, weight, bias, size);
     Tensor grad_x = needs[0] ? Tensor::empty(input.dtype, input.shape, input.ndim) : Tensor();
     const Stack dx = grad_x ? stack_of(grad_x) : Stack{};
@@ -174,7 +175,7 @@ struct BatchNorm {
       if (parks_gradient) scatter(g, slab.of(dx));
       if (dx && !is_training) write_dx(slab, mean, line[0], {}, values, g, dx);
     });
-    if (parks_gradient) grad = dx, tail.activation = nullptr, tail.dropout.reset();
+    if (parks_gradient) grad = dx, tail.activation = {}, tail.dropout.reset();
 
     const Table trend(2, size);
     const Real terms = Real(count(x));
@@ -226,7 +227,7 @@ inline std::optional<Tensor> track_batch(Tensor saved, Tensor mean, Tensor varia
                                          OptionalTensor count, std::optional<double> momentum) {
   if (count && (count.dtype != Dtype::int64 || count.ndim)) return {};
   const Index cols = mean.numel();
-  const Table batch(checked(saved.matrix(), 4, cols)), running(2, cols);
+  const Table batch(checked(saved.matrix(), kVariance + 1, cols)), running(2, cols);
   running.set(0, mean, cols), running.set(1, variance, cols);
   double share = momentum.value_or(0);
   if (count) {

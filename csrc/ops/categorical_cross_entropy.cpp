@@ -4,10 +4,21 @@
 //   dloss/dp = -q / p inside the clip, and 0 outside it
 #pragma once
 
+#include <cstdio>
+
 #include "../loops/class_loss.h"
 #include "../simd/math.h"
 
 TORCHNN_BEGIN_KERNELS
+
+// Rounding may take a probability a little beyond [0, 1]. Python sees a ValueError.
+inline void check_probability(double value) {
+  if (-0.01 <= value && value <= 1.01) return;
+  char number[16];
+  std::snprintf(number, sizeof number, "%.3g", value);
+  throw std::invalid_argument("input must hold probabilities, but holds " + std::string(number) +
+                              ". For logits, use softmax_cross_entropy.");
+}
 
 class CategoricalLoss : public ClassLoss {
  public:

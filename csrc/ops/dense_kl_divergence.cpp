@@ -5,8 +5,6 @@
 //   between     beta KL(T|M) + (1 - beta) KL(S|M)     dz = (1 - beta) S (log S/M - KL(S|M))
 //
 // for M = beta T + (1 - beta) S. A row is read three times, and after the first from the cache.
-#pragma once
-
 #include <array>
 
 #include "../loops/normalizer.h"

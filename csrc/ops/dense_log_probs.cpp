@@ -4,8 +4,6 @@
 //   dz    = grad_log_prob (t - p) - grad_entropy p (log p + entropy)
 //
 // No term of that entropy is negative, so nothing cancels. Backward summarises the row again.
-#pragma once
-
 #include <array>
 
 #include "../loops/class_loss.h"

@@ -24,10 +24,7 @@ struct Gelu : ActivationDefaults {
   }
 
   // e^(-x^2 / 2) / 2.
-  TORCHNN_INLINE static Vec bell(Vec x) {
-    const Exponential e = split_exp<-1>(Real(-0.5) * x * x);
-    return e.power * (e.r * e.slope + 1);
-  }
+  TORCHNN_INLINE static Vec bell(Vec x) { return split_exp<-1>(Real(-0.5) * x * x).value(); }
 
   // P(-a) / bell(a), as a minimax rational function: relative error 5e-9 for float, and 5e-17 for
   // double. In this form the rounding errors of q cancel near 0.

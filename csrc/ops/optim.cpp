@@ -20,7 +20,7 @@ using AdamOptions = std::tuple<std::tuple<double, double>, double, bool, bool>;
 // lr, weight_decay, maximize, and one of the two above
 using GroupOptions =
     std::tuple<double, double, bool, std::optional<SgdOptions>, std::optional<AdamOptions>>;
-// An empty one has options that these kernels lack.
+// A group is nullopt if it has options that these kernels lack.
 using Groups = std::vector<std::optional<GroupOptions>>;
 
 // A parameter; the number of its group; whether its state is new; and that state: b or m, v, the
@@ -147,7 +147,8 @@ class Update {
   const std::optional<AdamOptions>& adam_;
 };
 
-// The first tensor only chooses the variant. Returns None, or is empty and has changed nothing.
+// The first tensor only chooses the variant. Returns None. If an operand does not fit, it declines
+// and has changed nothing.
 inline std::optional<Tensor> update_parameters(Tensor, std::vector<Parameter> parameters,
                                                std::vector<Tensor> grads, Groups groups) {
   require(grads.size() == parameters.size(), "each parameter needs a gradient");

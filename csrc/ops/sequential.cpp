@@ -60,7 +60,7 @@ inline std::optional<std::vector<Tensor>> sequential(Tensor x, Tensors parameter
     product.out = i + 1 == depth ? allocate(results[0])
                   : keep         ? allocate(results[i + 1])
                                  : hidden[i % 2].allocate(rows, width, x.dtype);
-    if (keep && product.activation && product.activation->reads == BackwardReads::input) {
+    if (keep && product.activation.backward_reads_input()) {
       product.pre_activation = allocate(results.emplace_back());
     }
     product.left = input;
@@ -105,10 +105,10 @@ inline std::optional<std::vector<Tensor>> sequential_backward(Tensor grad, Tenso
   }
   if (hidden_values > kMostHiddenValues) return {};
 
-  if (const Activation* last = activation_named(activations.back())) {
+  if (const Activation last = activation_named(activations.back())) {
     require(bool(gates.back()), "an activation lacks its gate");
     Tensor before = Tensor::empty(grad.dtype, grad.shape, grad.ndim);
-    last->backward(before, grad, gates.back());
+    last.backward(before, grad, gates.back());
     grad = std::move(before);
   }
 

@@ -12,10 +12,7 @@
 
 TORCHNN_BEGIN_KERNELS
 
-TORCHNN_INLINE Vec exp_of_minus_abs(Vec x) {
-  const Exponential e = split_exp<0, true>(minus_abs(x));
-  return e.power * (e.r * e.slope + 1);
-}
+TORCHNN_INLINE Vec exp_of_minus_abs(Vec x) { return split_exp<0, true>(minus_abs(x)).value(); }
 
 // ln(1 + e) for e in [0, 1]. That is 2 atanh(s) for s = e / (2 + e), and 2s = e - s e.
 TORCHNN_INLINE Vec log_of_one_plus(Vec e) {
@@ -31,8 +28,7 @@ TORCHNN_INLINE Vec log_of_one_plus(Vec e) {
 // A weight that was not given is a 0-d 1. Weights that were given have x's shape.
 inline View weight_or_one(const View& weight) {
   static Real one = 1;
-  char* const data = reinterpret_cast<char*>(&one);
-  return weight ? weight : View{data, data + sizeof one, kRealDtype};
+  return weight ? weight : view_of(one);
 }
 
 inline Tensor sigmoid_cross_entropy(Tensor x, Tensor target, std::string_view reduction,

@@ -14,7 +14,7 @@ class SmallGroups {
     const auto is_plain = [&](const Stack& stack) {
       return stack.first.row_stride == 1 && stack.first.dtype == first.dtype;
     };
-    // A Walk does not copy a few classes, and so catches up sooner.
+    // With at most kFewStreams classes a Walk reads in place, and so wins from fewer positions on.
     const Index most_positions = first.cols <= kFewStreams ? kBlock / 2 - 1 : kBlock;
     return kLanes <= first.rows && first.rows <= most_positions &&
            first.rows * first.cols <= 8 * kTileSize &&

@@ -5,7 +5,8 @@ TORCHNN_BEGIN_KERNELS
 
 // Up to this many rows, plain SGD adds g^T x straight to a weight, and never stores its gradient.
 constexpr Index kMostRowsForFactors = 32;
-// Where torch's libraries multiply faster than we do, they make up for autograd from this size on.
+// Above this many multiply-adds, a product that belongs to torch's libraries gains more there than
+// autograd costs, so the step declines.
 constexpr double kProductWorthALibrary = 1 << 27;
 
 // The width of the network's output, or 0 if anything does not fit.
@@ -55,7 +56,8 @@ inline bool share_memory(const std::vector<Parameter>& parameters) {
   return std::adjacent_find(spans.begin(), spans.end(), overlap) != spans.end();
 }
 
-// Calls function(number) for each, in `shares` of about as many elements that threads may take.
+// Calls function(number) for each parameter. Threads take them in `shares` runs, which hold about
+// equally many elements.
 template <class Function>
 void for_each_parameter(const std::vector<Parameter>& parameters, Index shares,
                         const Function& function) {
@@ -73,7 +75,8 @@ void for_each_parameter(const std::vector<Parameter>& parameters, Index shares,
   shares > 1 ? parallel_for(shares, 1, take) : take(0, 1);
 }
 
-// A frozen parameter's group is -1. Returns the loss, or is empty and has changed nothing.
+// A frozen parameter's group is -1. Returns the loss. If an operand does not fit, it declines and
+// has changed nothing.
 inline std::optional<Tensor> train_step(Tensor x, Tensor target, std::vector<LayerSpec> layer_specs,
                                         CriterionSpec criterion_spec,
                                         std::vector<Parameter> parameters, Groups groups,

@@ -1,7 +1,6 @@
-// The range checks on class labels and on probabilities.
+// The range check on class labels.
 #pragma once
 
-#include <cstdio>
 #include <stdexcept>
 #include <string>
 
@@ -33,15 +32,6 @@ inline Index check_labels(const Matrix& labels, Index classes, Index ignore_inde
     }
   }
   return ignored;
-}
-
-// Rounding may take a probability a little beyond [0, 1]. Python sees a ValueError.
-inline void check_probability(double value) {
-  if (-0.01 <= value && value <= 1.01) return;
-  char number[16];
-  std::snprintf(number, sizeof number, "%.3g", value);
-  throw std::invalid_argument("input must hold probabilities, but holds " + std::string(number) +
-                              ". For logits, use softmax_cross_entropy.");
 }
 
 }  // namespace torchnn

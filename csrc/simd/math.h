@@ -27,6 +27,8 @@ TORCHNN_INLINE Vec polynomial(Vec x, const double (&highest_first)[kTerms]) {
 // (ln 2) / 2.
 struct Exponential {
   Vec power, r, slope;
+
+  TORCHNN_INLINE Vec value() const { return power * (r * slope + 1); }
 };
 
 template <int kShift = 0, bool kPrecise = false>
@@ -50,10 +52,7 @@ TORCHNN_INLINE Exponential split_exp(Vec x) {
 }
 
 // e^x for x <= 0, within 1 + |x| / 20 ulp; 0 where the result would be denormal.
-TORCHNN_INLINE Vec exp(Vec x) {
-  const Exponential e = split_exp(x);
-  return e.power * (e.r * e.slope + 1);
-}
+TORCHNN_INLINE Vec exp(Vec x) { return split_exp(x).value(); }
 
 // kExpScale e^x for x <= 0. The scale keeps every e^x that can be represented, denormals included,
 // in the normal range, where it has all its digits and is fast. The caller divides it out last.
@@ -62,8 +61,7 @@ constexpr Real kExpScale = kIsDouble ? 0x1p64 : 0x1p32;
 // With `kPrecise` the error stays near 1 ulp for large |x| too, for one more instruction.
 template <bool kPrecise = false>
 TORCHNN_INLINE Vec scaled_exp(Vec x) {
-  const Exponential e = split_exp<kExpShift, kPrecise>(x);
-  return e.power * (e.r * e.slope + 1);
+  return split_exp<kExpShift, kPrecise>(x).value();
 }
 
 // tanh x for any x, within about 3 ulp. Going through e^y - 1 keeps the digits of a small x.

@@ -31,6 +31,16 @@ inline Matrix matrix_of(Real* data, Index rows, Index cols) {
   return {bytes, bytes + rows * cols * sizeof(Real), rows, cols, cols, 1, kRealDtype};
 }
 
+TORCHNN_INLINE Matrix matrix_in(const Tile tile, Index rows, Index cols) {
+  return matrix_of(tile.data, rows, tile.pitch).block(0, 0, rows, cols);
+}
+
+// A 0-d view of a number.
+inline View view_of(Real& number) {
+  char* const bytes = reinterpret_cast<char*>(&number);
+  return {bytes, bytes + sizeof number, kRealDtype};
+}
+
 template <class T>
 void gather_rows(const Matrix from, const Tile to) {
   const Index whole = from.cols & -kLanes, rest = from.cols - whole;

@@ -127,6 +127,8 @@ TORCHNN_INLINE Vec sum_lanes(Vec v) {
   return v;
 }
 
+TORCHNN_INLINE bool any_lane(Ints flags) { return sum_lanes(flags ? splat(1) : Vec{})[0] != 0; }
+
 template <int kDistance = kLanes / 2>
 TORCHNN_INLINE Vec max_lanes(Vec v) {
   v = max(v, shuffle<Partner<kDistance>>(v, v, Lanes{}));

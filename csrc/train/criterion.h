@@ -14,12 +14,6 @@ TORCHNN_BEGIN_KERNELS
 using CriterionSpec =
     std::tuple<std::string_view, LossOptions, double, OptionalTensor, OptionalTensor>;
 
-// A 0-d tensor that holds `value`.
-inline Tensor tensor_of(Real& value) {
-  char* const data = reinterpret_cast<char*>(&value);
-  return Tensor({data, data + sizeof value, kRealDtype});
-}
-
 class Criterion {
  public:
   explicit Criterion(const CriterionSpec& spec)
@@ -77,7 +71,7 @@ class Criterion {
   std::array<Tensor, 2> operator()(const Tensor& x, const Tensor& t) const {
     const std::string_view reduction = std::get<1>(options_);
     Real unit = 1;
-    const Tensor one = tensor_of(unit);
+    const Tensor one(view_of(unit));
     // Calls an op whose two kernels take the same arguments.
     const auto both = [&](auto forward, auto backward, const auto&... more) {
       return std::array{forward(x.alias(), t.alias(), reduction, more...),

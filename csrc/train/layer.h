@@ -1,4 +1,5 @@
-// One stage of a network in a training step: what it takes, its forward pass and its backward pass.
+// One stage of a network in a training step: what it takes, its forward pass, and the parts of its
+// backward pass that need no other layer. pass.h chains those.
 #pragma once
 
 #include "../gemm/layer.h"
@@ -23,7 +24,8 @@ using LayerSpec =
 // "plain" has only an activation or a dropout.
 enum class Kind { dense, layer_norm, rms_norm, batch_norm, softmax, plain };
 
-// A "head" is the Dense layer of a DenseCrossEntropy, whose users count on its not holding more.
+// A "head" is the Dense layer of a DenseCrossEntropy, which promises not to hold all its logits at
+// once. With more logits than this, the step declines.
 constexpr Index kMostHeadLogits = 1 << 21;
 
 inline Kind kind_named(std::string_view name) {
@@ -53,7 +55,7 @@ struct Layer {
   Kind kind;
   Operand weight, bias;
   std::string_view activation_name;
-  const Activation* activation;
+  Activation activation;
   double dropout_p;
   Tensor dropout_key{};
   const std::optional<NormSpec>& norm;
@@ -75,6 +77,10 @@ struct Layer {
         norm(std::get<5>(spec)) {
     require(is_norm() == bool(norm) && (kind == Kind::batch_norm) == (norm && std::get<2>(*norm)),
             "a layer has the wrong options");
+    const bool takes_activation = kind != Kind::softmax;
+    const bool takes_dropout = is_norm() || (kind == Kind::plain && !activation);
+    require((takes_activation || !activation) && (takes_dropout || dropout_p == 0),
+            "a layer has an activation or a dropout that its kind does not apply");
   }
 
   bool is_norm() const {
@@ -105,6 +111,7 @@ struct Layer {
     const auto& [mean, variance, count, momentum, is_training] = batch_state();
     fits &= x.ndim == 2 && width == features && (!is_training || x.shape[0] > 1);
     fits &= is_vector(mean, features) && is_vector(variance, features);
+    fits &= bool(mean) == bool(variance);
     return fits && (!count || (count.dtype == Dtype::int64 && !count.ndim)) ? width : 0;
   }
 
@@ -115,7 +122,7 @@ struct Layer {
     if (is_norm()) return norm_forward(x, first_row);
     if (!activation) return {drop(x, first_row), {}};
     Tensor y = x.empty_like();
-    activation->forward(y, x);
+    activation.forward(y, x);
     return {std::move(y), {}};
   }
 
@@ -126,7 +133,7 @@ struct Layer {
 
   // What the backward pass of a Dense layer's or a lone activation reads.
   const Tensor& gate(const Tensor& x, const Saved& saved) const {
-    if (activation->reads == BackwardReads::output) return saved.output;
+    if (!activation.backward_reads_input()) return saved.output;
     return kind == Kind::dense ? saved.other : x;
   }
 
@@ -136,13 +143,15 @@ struct Layer {
     const Key key(*this, x, first_row);
     const std::vector<bool> needs{needs_x, weight.is_trained, bias.is_trained};
     if (kind == Kind::batch_norm) {
-      return *batch_norm_backward(std::move(grad), x.alias(), weight, bias, saved.other.alias(), 0,
-                                  activation_name, needs, measures_batch(), key.fused());
+      return batch_norm_backward(std::move(grad), x.alias(), weight, bias, saved.other.alias(), 0,
+                                 activation_name, needs, measures_batch(), key.fused())
+          .value();
     }
     const auto backward =
         kind == Kind::layer_norm ? RowNorm<true>::backward : RowNorm<false>::backward;
-    return *backward(std::move(grad), x.alias(), weight, bias, saved.other.alias(), 0,
-                     activation_name, needs, key.fused());
+    return backward(std::move(grad), x.alias(), weight, bias, saved.other.alias(), 0,
+                    activation_name, needs, key.fused())
+        .value();
   }
 
   // Moves BatchNorm's running statistics.
@@ -162,8 +171,8 @@ struct Layer {
 
     Key(const Layer& layer, const View& x, Index first_row) : p(layer.dropout_p) {
       if (p == 0) return;
-      std::memcpy(numbers, layer.dropout_key.data, sizeof numbers);
-      numbers[0] += first_row * x.shape[x.ndim - 1];
+      const auto key = read_dropout_key(layer.dropout_key);
+      numbers[0] = key[0] + first_row * x.shape[x.ndim - 1], numbers[1] = key[1];
     }
     Tensor tensor() const {
       static constexpr Index kSize = 2, kStride = 1;
@@ -177,7 +186,7 @@ struct Layer {
     const Matrix input = x.matrix();
     Product product = layer_product(weight, bias, input.rows, input.cols);
     Saved saved{empty_features(x, product.right.cols, x.dtype), {}};
-    if (activation && activation->reads == BackwardReads::input) {
+    if (activation.backward_reads_input()) {
       saved.other = saved.output.empty_like();
       product.pre_activation = saved.other.matrix();
     }
@@ -200,7 +209,7 @@ struct Layer {
           kind == Kind::layer_norm ? RowNorm<true>::forward : RowNorm<false>::forward;
       results = compute(x.alias(), weight, bias, eps, activation_name, key.fused());
     }
-    return {std::move((*results)[0]), std::move((*results)[1])};
+    return {std::move(results.value()[0]), std::move(results.value()[1])};
   }
 };
 

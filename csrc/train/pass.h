@@ -48,7 +48,7 @@ class Pass {
     for (std::size_t i = layers_.size(); i-- > first;) {
       const Layer& layer = layers_[i];
       if (layer.activation && !layer.is_norm() && !has_slope) {
-        layer.activation->backward(grad, grad, layer.gate(input_of(i), saved[i]));
+        layer.activation.backward(grad, grad, layer.gate(input_of(i), saved[i]));
       }
       has_slope = false;
       if (layer.kind == Kind::dense) {
