@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from inspect import unwrap
 from operator import attrgetter
+from types import FunctionType
 from typing import cast
 
 import torch
@@ -17,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from torchnn import functional as F
-from torchnn.adopt import rules
+from torchnn.adopt import rotary, rules
 from torchnn.core import checks, product
 from torchnn.core.autocast import autocast_dtype
 from torchnn.core.internals import is_inside_function, members, top_function_mode, weight_and_bias
@@ -127,12 +128,21 @@ def not_listening() -> Iterator[None]:
         listener.__enter__()
 
 
+def _rotate(function: FunctionType, /, *args: object, **kwargs: object) -> object:
+    result: object = NotImplemented
+    if is_listening() and not kwargs:
+        with not_listening():
+            result = rotary.rotated(function, args)
+    return function(*args, **kwargs) if result is NotImplemented else result
+
+
 def attending(module: nn.Module, /, *args: object, **kwargs: object) -> object:
     hidden = args[0] if args else kwargs.get("hidden_states")
     if is_dynamo_compiling() or not _is_large_enough(hidden, -2) or uses_other_attention(module):
         return NotImplemented
+    forward = rotary.redirected(type(module).forward, module, _rotate)
     with Listener():
-        return type(module).forward(module, *args, **kwargs)
+        return forward(module, *args, **kwargs)
 
 
 def multihead(module: nn.MultiheadAttention, /, *args: object, **kwargs: object) -> object:

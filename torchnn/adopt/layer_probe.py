@@ -13,12 +13,10 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from torchnn.adopt.probe import OPAQUE, Description, Unrecognised, call_stand_in
+from torchnn.adopt.probe import OPAQUE, Description, Operations, Unrecognised, call_stand_in
 from torchnn.core.activation import ACTIVATIONS
 from torchnn.core.dtypes import COMPUTE_DTYPE
-from torchnn.core.internals import name_of
 
 Parameters = dict[str, Tensor]
 
@@ -74,8 +72,6 @@ class Call(NamedTuple):
     buffers: tuple[str, ...]
 
 
-_NEUTRAL = {"dtype", "device", "shape", "size", "ndim", "dim", "to", "float", "type_as", "type"}
-_NEUTRAL |= {"contiguous", "view", "reshape", "is_floating_point"}
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "true_divide", "pow", "square", "neg"}
 _OPERATIONS: dict[type, set[str]] = {
     DenseForm: {"addmm", "matmul", "linear", "add", "t", "T", "transpose"},
@@ -85,30 +81,6 @@ _OPERATIONS: dict[type, set[str]] = {
 }
 # From where eps outweighs a norm's variance to where an activation is saturated.
 _SCALES = {DenseForm: [1.0], NormForm: [1e-6, 1e-3, 1.0, 1e3], ActivationForm: [0.1, 1.0, 4.0, 1e2]}
-
-
-class _Operations(TorchFunctionMode):
-    """Lists the operations that run, and stops before one that is not allowed."""
-
-    def __init__(self, allowed: set[str]) -> None:
-        super().__init__()
-        self.allowed = allowed
-        self.names: list[str] = []
-
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: Sequence[type],
-        args: Sequence[object] = (),
-        kwargs: dict[str, object] | None = None,
-    ) -> object:
-        name = name_of(func)
-        name = name[2:-2] if name.startswith("__") else name
-        if name not in _NEUTRAL:
-            if name not in self.allowed or (kwargs or {}).get("inplace"):
-                raise Unrecognised
-            self.names.append(name)
-        return func(*args, **(kwargs or {}))
 
 
 class _Probe:
@@ -125,7 +97,7 @@ class _Probe:
         """The module's output, and the operations that gave it."""
         absent = {name: None for name, spec in self.call.parameters if not spec}
         members = absent | parameters, dict.fromkeys(self.call.buffers, OPAQUE)
-        with _Operations(_OPERATIONS[form]) as operations:
+        with Operations(_OPERATIONS[form]) as operations:
             return call_stand_in(self.description, members, x), operations.names
 
     def dense_forms(self) -> Iterator[LayerForm]:

@@ -7,16 +7,20 @@ the probe's finding can be cached, and holds for as long as the description stay
 import dis
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import NamedTuple, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from torchnn.core import internals
 
 Input = TypeVar("Input", bound=Tensor)
+
+# A probe takes leading dimensions up to this size as they are, as code may treat 1 specially.
+LARGEST_PROBED_SIZE = 2
 
 
 class Unrecognised(Exception):
@@ -86,6 +90,11 @@ def describe(module: nn.Module) -> Description:
     )
 
 
+@lru_cache(1024)
+def probed_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return *[min(size, LARGEST_PROBED_SIZE) for size in shape[:-1]], shape[-1]
+
+
 def is_foreign(module: nn.Module) -> bool:
     """Whether its `forward` is a Python function from neither PyTorch nor torchnn."""
     forward = inspect.getattr_static(type(module), "forward")
@@ -93,11 +102,11 @@ def is_foreign(module: nn.Module) -> bool:
     return is_function and str(forward.__module__).partition(".")[0] not in ("torch", "torchnn")
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+def instructions(code: CodeType) -> Iterator[dis.Instruction]:
     yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+            yield from instructions(constant)
 
 
 def _is_pure(value: object, module: Description, seen: set[int]) -> bool:
@@ -115,7 +124,7 @@ def _is_pure(value: object, module: Description, seen: set[int]) -> bool:
         return isinstance(value, type) and value in module.kind.__mro__
     seen.add(id(value))
     used = [cell.cell_contents for cell in value.__closure__ or ()]
-    for step in _instructions(value.__code__):
+    for step in instructions(value.__code__):
         imports_other = step.opname == "IMPORT_NAME" and step.argval not in _PURE_PACKAGES
         if imports_other or step.opname in ("STORE_GLOBAL", "STORE_ATTR") or step.argval == "print":
             return False
@@ -128,6 +137,39 @@ def _is_pure(value: object, module: Description, seen: set[int]) -> bool:
             shared = [v for n, v in module.class_settings if n == step.argval]
             used += [v for v in shared if v is OPAQUE or type(v) in _CODE]
     return all(_is_pure(each, module, seen) for each in used)
+
+
+def is_pure(function: FunctionType) -> bool:
+    """The same for a function that belongs to no module."""
+    return _is_pure(function, Description(object, (), ()), set())
+
+
+_NEUTRAL = {"dtype", "device", "shape", "size", "ndim", "dim", "to", "float", "type_as", "type"}
+_NEUTRAL |= {"contiguous", "view", "reshape", "is_floating_point"}
+
+
+class Operations(TorchFunctionMode):
+    """Lists the operations that run, and stops before one that is not allowed."""
+
+    def __init__(self, allowed: set[str]) -> None:
+        super().__init__()
+        self.allowed = allowed
+        self.names: list[str] = []
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        name = internals.name_of(func)
+        name = name[2:-2] if name.startswith("__") else name
+        if name not in _NEUTRAL:
+            if name not in self.allowed or (kwargs or {}).get("inplace"):
+                raise Unrecognised
+            self.names.append(name)
+        return func(*args, **(kwargs or {}))
 
 
 def call_stand_in(
