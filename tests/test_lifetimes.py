@@ -4,8 +4,11 @@ from itertools import product
 
 import pytest
 import torch
+import torch.nn.functional as T
 from every_op import OPS, Op, all_but, only, scalar
 from torch import func
+
+import torchnn.functional as F
 
 
 def free(tensor):
@@ -149,3 +152,26 @@ def test_a_new_autocast_region_sees_new_weights(op):
         return output, torch.autograd.grad(output.sum(), module.parameters())
 
     torch.testing.assert_close(train(op.module), train(op.twin_module), rtol=0.03, atol=0.03)
+
+
+@pytest.mark.parametrize("lower", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("ours", "twin"),
+    [
+        (F.dense, T.linear),
+        (F.squared_error, T.mse_loss),
+        (F.absolute_error, T.l1_loss),
+        (F.huber_error, T.huber_loss),
+        (F.sigmoid_cross_entropy, T.binary_cross_entropy_with_logits),
+    ],
+)
+def test_autocast_keeps_only_the_casts_that_pytorch_keeps(ours, twin, dtype, lower):
+    def before_and_after_a_step(function):
+        x, other = torch.ones(2, 2, dtype=dtype, requires_grad=True), torch.eye(2, dtype=dtype)
+        with torch.autocast("cpu", lower):
+            before = function(x, other)
+            x.detach().mul_(2)
+            return before, function(x, other)
+
+    torch.testing.assert_close(before_and_after_a_step(ours), before_and_after_a_step(twin))

@@ -45,7 +45,8 @@ def cast(argument: T, dtype: torch.dtype) -> T | Tensor:
 
 
 def _is_cached_by_pytorch(tensor: Tensor) -> bool:
-    if not (tensor.requires_grad and tensor.is_leaf) or is_watched() or is_view(tensor):
+    is_weight = tensor.dtype is torch.float32 and tensor.requires_grad and tensor.is_leaf
+    if not is_weight or is_watched() or is_view(tensor):
         return False
     return torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled()
 
