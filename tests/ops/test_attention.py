@@ -228,12 +228,14 @@ def test_the_output_is_laid_out_like_the_query():
     ("key_heads", "mask_shape"),
     [(3, None), (3, (7, 9)), (3, (2, 1, 1, 9)), (3, (3, 7, 9)), (1, None)],
 )
-def test_the_twins_layout_and_what_it_lets_a_caller_change(key_heads, mask_shape):
+@pytest.mark.parametrize("others", [[SDPBackend.FLASH_ATTENTION], []], ids=["any", "math"])
+def test_the_twins_layout_and_what_it_lets_a_caller_change(key_heads, mask_shape, others):
     def outcome(function, changed):
         q = leaf(2, 7, 3, 5).transpose(1, 2)
         k, v = leaf(2, key_heads, 9, 5), leaf(2, key_heads, 9, 5)
         tensors = [q, k, v, mask_shape and torch.randn(mask_shape)]
-        tensors.append(out := function(*tensors))
+        with sdpa_kernel([SDPBackend.MATH, *others]):
+            tensors.append(out := function(*tensors))
         if tensors[changed] is not None:
             tensors[changed].detach().mul_(1)
         try:

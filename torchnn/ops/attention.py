@@ -264,11 +264,14 @@ def _checked_scale(scale: float) -> float:
 def _twin_has_kernel(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: float, enable_gqa: bool
 ) -> bool:
-    """Otherwise it computes a formula. That saves neither its arguments nor its result, which is
-    contiguous.
+    """Whether PyTorch would run its fused CPU kernel on these arguments, and not its formula.
+
+    A caller can tell: the formula's result is contiguous, and both it and the arguments may be
+    changed before backward.
     """
     return (
-        not p
+        torch.backends.cuda.flash_sdp_enabled()  # which `sdpa_kernel` sets, for the CPU too
+        and not p
         and (mask is None or (mask.dim() in (2, 4) and not mask.requires_grad))
         and all(t.dim() == 4 and t.stride(3) == 1 for t in (query, key, value))
         and key.shape == value.shape
@@ -335,7 +338,8 @@ def scaled_dot_product_attention(
         attn_mask = _checked_mask(attn_mask, query, (*leading, query.shape[-2], key.shape[-2]))
     batch, heads = leading[:-1], leading[-1] if leading else 1
     q, k, v = map(_with_heads, (query, key, value), [batch] * 3, (heads, key_heads, key_heads))
-    # What the twin lets a caller change before backward is copied. A boolean mask it always does.
+    # Copy whatever PyTorch lets a caller change before backward: every argument of its formula,
+    # and any boolean mask, of which it saves only a float version.
     if is_eager and checks.is_tracked(q, k, v, attn_mask):
         if attn_mask is not None and (is_formula or attn_mask.dtype is torch.bool):
             attn_mask = _without_repeats(attn_mask).clone()
