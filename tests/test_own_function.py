@@ -134,3 +134,29 @@ def test_all_of_ctx_under_a_transform():
     torch.testing.assert_close(tangent, expected @ v)
     with torch.no_grad():
         torch.testing.assert_close(ours(x), (2 * x).sort().values)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("is_alone", [True, False])
+@pytest.mark.parametrize(
+    ("requires_grad", "is_dirty"), [(True, False), (False, False), (False, True)]
+)
+def test_an_input_that_is_returned_without_a_graph(mode, is_alone, requires_grad, is_dirty):
+    def outcome(base):
+        class Reversal(base):
+            @staticmethod
+            def forward(ctx, x):
+                if is_dirty:
+                    ctx.mark_dirty(x)
+                return x if is_alone else (x, None)
+
+            @staticmethod
+            def backward(ctx, grad, *_):
+                return -grad
+
+        x = torch.ones(2, requires_grad=requires_grad)
+        with mode():
+            y = Reversal.apply(x) if is_alone else Reversal.apply(x)[0]
+        return y is x, y.requires_grad, y.data_ptr() == x.data_ptr()
+
+    assert outcome(Function) == outcome(torch.autograd.Function)

@@ -1,6 +1,6 @@
 """The base of every op: what makes `forward`, `backward` and `jvp` work with all of PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, ClassVar
 
@@ -23,6 +23,8 @@ from torchnn.core.transforms import apply_transformed, is_library_op
 
 class NoContext(FunctionCtx):
     """The `ctx` of a call that has no backward pass."""
+
+    dirty_tensors: tuple[Tensor, ...] = ()
 
     def __init__(self, inputs: int) -> None:
         self.needs_input_grad = (False,) * inputs
@@ -64,7 +66,9 @@ class Function(torch.autograd.Function):
         elif records_graph():
             outputs = super().apply(*args)
         else:
-            outputs = cls.forward(NoContext(len(args)), *args)
+            outputs = cls.forward(ctx := NoContext(len(args)), *args)
+            if not is_library_op(cls):  # ours return no input that they have not changed
+                outputs = _with_inputs_detached(outputs, args, ctx.dirty_tensors)
         return outputs[0] if cls.returns_intermediates else outputs
 
     @classmethod
@@ -82,6 +86,16 @@ class Function(torch.autograd.Function):
         if is_recording_for_export() or is_functionalizing():
             return True
         return not can_transform_functions and is_transformed() and is_library_op(cls)
+
+
+def _with_inputs_detached(outputs: Any, args: Sequence[object], dirty: Sequence[Tensor]) -> Any:
+    """As in PyTorch, an input that `forward` returns unchanged becomes an alias without history."""
+    unchanged = {*map(id, args)} - {*map(id, dirty)}
+
+    def detached(output: object) -> object:
+        return output.detach() if isinstance(output, Tensor) and id(output) in unchanged else output
+
+    return tuple(map(detached, outputs)) if type(outputs) is tuple else detached(outputs)
 
 
 def _unless_undefined(backward: Callable[..., object], hides_others: bool) -> Callable[..., object]:
