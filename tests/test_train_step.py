@@ -558,6 +558,19 @@ def test_a_lazy_model_is_fused_once_it_has_shapes():
     assert losses[-1] < losses[0] and explain(step) == IN_ONE_CALL
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("default", [torch.float32, torch.float64], ids=str)
+def test_a_default_eps_follows_the_head_where_the_model_has_no_parameters(default, dtype):
+    torch.set_default_dtype(default)
+    model = nn.Sequential(nn.RMSNorm(4, elementwise_affine=False))
+    head = torchnn.DenseCrossEntropy(4, 3, dtype=dtype)
+    x, target = 1e-4 * torch.randn(5, 4, dtype=dtype), torch.arange(5) % 3
+    expected = nn.functional.cross_entropy(model(x) @ head.linear.weight.t(), target)
+    step = TrainStep(model, head, torch.optim.SGD(head.parameters(), 0.1))
+    assert_close(step(x, target), expected)
+    assert explain(step) == IN_ONE_CALL
+
+
 def test_lbfgs_gets_its_closure():
     step, _ = both(nn.Linear(6, 1), nn.MSELoss(), torch.optim.LBFGS)
     x = torch.randn(30, 6)

@@ -130,7 +130,9 @@ class Plan:
     def _add_norm(self, layer: norms.NormLayer, activation: str, dropout: float) -> None:
         is_batch = isinstance(layer, nn.BatchNorm1d)
         features = layer.num_features if is_batch else layer.normalized_shape[-1]  # type: ignore[assignment, index, union-attr]
-        dtype = next(self.owners[0].parameters(), torch.empty(0)).dtype
+        # A batch must have the parameters' dtype, and the only ones may be a head's.
+        owners = [owner for owner in self.owners if isinstance(owner, nn.Module)]
+        dtype = next((p.dtype for owner in owners for p in owner.parameters()), None)
         call = norms.describe(layer, torch.empty(2, features, dtype=dtype, device="cpu"))  # type: ignore[arg-type]
         if call is None:
             raise Unfusable(f"a {type(layer).__name__} has unusual options or tensors")
