@@ -71,3 +71,13 @@ def test_a_nan_logit_is_not_above_zero():
     scores = torch.full((2, 3), torch.nan)
     assert accuracy(scores, torch.ones(2, 3), multi_label=True) == 0
     assert accuracy(scores[:, :1], torch.zeros(2)) == 1
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+@pytest.mark.parametrize("value", [0.25, 1.25, -0.25, torch.nan, torch.inf])
+def test_a_binary_float_target_is_checked(value, multi_label):
+    scores, target = torch.ones(3, 1), torch.tensor([[1.0], [-100], [0]])
+    assert accuracy(scores, target, multi_label=multi_label) == 0.5
+    target[2] = value
+    with pytest.raises(ValueError, match=f"target must hold 0 or 1, got {value} at index 2"):
+        accuracy(scores, target, multi_label=multi_label)

@@ -30,7 +30,10 @@ def accuracy(
     if scores.dim() and scores.shape[class_dim] == 1:
         checks.beside("target", target, input)
         target = target.squeeze(class_dim) if target.shape == scores.shape else target
-        target = target.round().long() if target.is_floating_point() else target
+        if target.is_floating_point():
+            if found := targets.first_where(target.frac() != 0, target):
+                raise ValueError(f"target must hold 0 or 1, got {found[1]} at index {found[0]}")
+            target = target.round().long()
         is_one = scores > 0
         scores = torch.cat([~is_one, is_one], class_dim).to(scores.dtype)
     scores, labels = targets.scores_and_target(scores, target)
