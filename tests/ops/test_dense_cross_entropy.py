@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchnn
+import torchnn.functional as F
 from torchnn.core.product import ANY_PRODUCT
 from torchnn.functional import dense_cross_entropy
 from torchnn.heads import plan
@@ -155,6 +156,26 @@ def test_predictions(heads_fused, loss_device, chunks_of, scale):
     expected = (scale * (x @ linear_weight.t() + bias)).argmax(-1).masked_fill(labels < 0, -100)
     assert torch.equal(predicted, expected)
     assert torch.equal(loss, ours(x, linear_weight, labels, bias, logit_scale=scale))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64], ids=str)
+def test_wide_unsigned_one_hot_targets(head_route, dtype):
+    x, linear_weight, labels, _ = operands()
+    one_hot, logits = nn.functional.one_hot(labels, 70).to(dtype), x @ linear_weight.t()
+    results = [
+        (
+            ours(x, linear_weight, target),
+            torch.autograd.grad(ours(x, linear_weight, target, reduction="none")[3], x),
+            F.softmax_cross_entropy(logits, target),
+            F.categorical_cross_entropy(logits.softmax(1), target),
+            F.accuracy(logits, target),
+        )
+        for target in (one_hot, labels)
+    ]
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(results[0][0], judge.cross_entropy(logits, labels))
+    with pytest.raises(ValueError, match="one-hot"):
+        ours(x, linear_weight[:2], torch.tensor([[-1, 2]] * len(x)).to(dtype))
 
 
 def test_rounding_does_not_pile_up_over_chunks(heads_fused, device, chunks_of):

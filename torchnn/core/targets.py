@@ -59,6 +59,8 @@ def check_probabilities(target: Tensor, class_dim: int) -> None:
         )
     if target.is_floating_point() or target.shape[class_dim] == 0:
         return
+    if target.itemsize > 1 and not target.dtype.is_signed:  # for which torch has no `amin`
+        target = target.long()
     sums = target.sum(class_dim)
     if found := first_where((sums != 1) | (target.amin(class_dim).long() < 0), sums):
         raise ValueError(
