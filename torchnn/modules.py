@@ -32,7 +32,7 @@ from torchnn.core.options import (
 )
 from torchnn.norms import batch_state
 from torchnn.ops.batch_norm import batch_norm_1d
-from torchnn.ops.dense_cross_entropy import Outcome, checked_head, through_logits
+from torchnn.ops.dense_cross_entropy import Outcome, checked_head, head_of_logits, input_of_layer
 from torchnn.ops.gelu import check_approximate
 from torchnn.ops.huber_error import check_delta
 from torchnn.ops.softmax_cross_entropy import checked_loss
@@ -41,6 +41,8 @@ from torchnn.ops.softmax_cross_entropy import checked_loss
 wrap("batch_norm_1d")
 wrap("checked_head")
 wrap("checked_loss")
+wrap("head_of_logits")
+wrap("input_of_layer")
 
 Device = torch.device | str | int | None
 
@@ -356,13 +358,9 @@ class DenseCrossEntropy(_SoftmaxLoss):
 
     def _through_logits(self, input: Tensor, target: Tensor, predicts: bool) -> Outcome:
         """For a layer that must be called: one with a hook, an adapter or FSDP on it."""
-
-        def layer(input: Tensor) -> Tensor:
-            logits, weight = self.linear(input), getattr(self.linear, "weight", None)
-            if is_distributed(weight) and logits.shape[-1] != len(weight):  # type: ignore[arg-type]
-                raise ValueError("a sharded layer with other hooks needs use_local_output=False")
-            return logits
-
-        return through_logits(
-            layer, input, target, buffer(self, "weight"), self._options(), predicts
-        )
+        options = self._options()
+        logits = self.linear(input_of_layer(input, target, options))
+        weight = getattr(self.linear, "weight", None)
+        if is_distributed(weight) and logits.shape[-1] != len(weight):  # type: ignore[arg-type]
+            raise ValueError("a sharded layer with other hooks needs use_local_output=False")
+        return head_of_logits(logits, target, buffer(self, "weight"), options, predicts)

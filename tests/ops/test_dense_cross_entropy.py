@@ -219,6 +219,53 @@ def test_a_hook_on_the_layer_is_obeyed(head_route, probabilities):
     assert torch.autograd.grad(got[0].sum(), head.linear.weight)[0].isfinite().all()
 
 
+class Caller(nn.Module):
+    """Tracing a head by itself would make `return_predictions` an input too."""
+
+    def __init__(self, head):
+        super().__init__()
+        self.head = head
+
+    def forward(self, x, labels):
+        return self.head(x, labels)
+
+
+def head_with(hooks, classes=70, **options):
+    head = torchnn.DenseCrossEntropy(9, classes, **options)
+    for hook in hooks:
+        head.linear.register_forward_hook(hook)
+    return head
+
+
+each_layer = pytest.mark.parametrize("hooks", [[], [lambda *_: None]], ids=["plain", "hooked"])
+
+
+def test_a_hooked_layer_can_be_traced():
+    head, (x, _, labels, _) = head_with([lambda _, args, logits: 2 * logits]), operands()
+    labels[0] = -100
+    traced = torch.fx.symbolic_trace(Caller(head))
+    torch.testing.assert_close(traced(x, labels), judge.cross_entropy(head.linear(x), labels))
+
+
+@each_layer
+@pytest.mark.parametrize("shape", [(), (1,)], ids=str)
+def test_a_single_ignored_row(head_route, hooks, shape):
+    head, x = head_with(hooks, reduction="sum"), torch.full((9,), NAN)
+    loss, predicted = head(x, torch.full(shape, -100), return_predictions=True)
+    assert (loss.item(), predicted.tolist()) == (0, -100)
+    assert not torch.autograd.grad(loss, head.linear.weight)[0].any()
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+@each_layer
+@pytest.mark.parametrize(
+    "target", [torch.ones(0).long(), torch.ones(0, 0), torch.ones(3, 0)], ids=str
+)
+def test_no_class_cannot_be_predicted(head_route, hooks, target):
+    with pytest.raises(ValueError, match="return_predictions needs at least one class"):
+        head_with(hooks, 0)(leaf(len(target), 9), target, return_predictions=True)
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_equals_hugging_face_with_tied_weights_padding_and_accumulation(head_route):
     from transformers import GPT2Config, GPT2LMHeadModel

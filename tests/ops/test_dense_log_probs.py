@@ -171,3 +171,14 @@ def test_equals_trl(head_route):
     torch.testing.assert_close(
         *[(r, torch.autograd.grad(r.sin().sum(), (x, weight, bias))) for r in results]
     )
+
+
+@pytest.mark.parametrize("function", [ours, alone])
+def test_the_labels_may_be_refilled_before_backward(head_route, function):
+    x, weight, labels, _ = operands()
+    expected = judge.dense_log_probs(x, weight, labels.clone())
+    expected = expected if function is ours else expected[..., 0]
+    got = function(x, weight, labels)
+    labels.zero_()
+    grads = [torch.autograd.grad(each.sum(), (x, weight)) for each in (got, expected)]
+    torch.testing.assert_close(*grads)

@@ -7,7 +7,7 @@ A mean or a sum has one upstream number g, which can be multiplied in afterwards
 then computed *early*, in the forward pass, and that saves computing the logits twice.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -63,6 +63,8 @@ def _predict(
     logits: Tensor, target: Tensor, options: LossOptions, shard: ClassShard | None = None
 ) -> Tensor:
     """The likeliest class of each row, and `ignore_index` for an ignored one."""
+    if logits.shape[-1] == 0:
+        raise ValueError("return_predictions needs at least one class, got 0")
     choose = torch.argmin if options.logit_scale < 0 else torch.argmax
     best = choose(logits, -1) if shard is None else shard.best_class(logits, choose)
     if target.ndim == logits.ndim:
@@ -292,31 +294,36 @@ def checked_head(
         checks.floating("linear_weight", linear_weight)
         return sharding.dense_cross_entropy(partial(_head, options, predicts), *head)
     if checks.has_own_linear(linear_weight):  # such as a quantized one
-        return through_logits(
-            lambda x: dense(x, linear_weight, linear_bias), input, target, weight, options, predicts
-        )
+        logits = dense(input_of_layer(input, target, options), linear_weight, linear_bias)
+        return head_of_logits(logits, target, weight, options, predicts)
     return _head(options, predicts, *head)
 
 
-def through_logits(
-    layer: Callable[[Tensor], Tensor],
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    options: LossOptions,
-    predicts: bool,
-) -> Outcome:
-    """The head of a layer that must be called, and so gives all its logits at once."""
+# ---- Before and after a layer that must be called, and so gives all its logits at once.
+
+
+def input_of_layer(input: Tensor, target: Tensor, options: LossOptions) -> Tensor:
+    """The input, with zeros in the ignored rows."""
     checks.floating("input", input)
-    checks.real("target", target)
-    if target.shape == input.shape[:-1] and not target.is_floating_point():
-        target = target.long()
-        input = without_ignored_rows(input, target != options.ignore_index)
-    logits = layer(input)
+    checks.beside("target", target, input)
+    is_one_label = input.dim() == 1 and target.shape == (1,)
+    if target.is_floating_point() or not (is_one_label or target.shape == input.shape[:-1]):
+        return input
+    return without_ignored_rows(input, target.long() != options.ignore_index)
+
+
+def head_of_logits(
+    logits: Tensor, target: Tensor, weight: Tensor | None, options: LossOptions, predicts: bool
+) -> Outcome:
+    """For logits (..., C)."""
+    target = targets.checked_target(target, logits, logits.shape, logits.dim() - 1)
     class_dim = min(1, logits.dim() - 1)
-    by_class = target.movedim(-1, class_dim) if target.shape == logits.shape else target
+    by_class = target.movedim(-1, class_dim) if target.dim() == logits.dim() else target
     loss = checked_loss(logits.movedim(-1, class_dim), by_class, weight, options)
     return (loss, _predict(logits, target, options)) if predicts else loss
+
+
+# ---- For a plain layer.
 
 
 def _head(

@@ -242,6 +242,7 @@ def dense_log_probs(
         raise ValueError(
             f"target must hold labels of shape {tuple(input.shape[:-1])}, got {tuple(target.shape)}"
         )
+    target = target.clone()  # the caller may refill its labels before backward
     if not return_entropy:
         # Subtracting leaves an ignored position at 0, where negating would give -0.
         return 0 - checked_head(input, linear_weight, linear_bias, target, None, options, False)  # type: ignore[operator]
@@ -258,7 +259,7 @@ def dense_log_probs(
         )
     batch, classes = input.shape[:-1], linear_weight.shape[0]
     target = targets.checked_target(target, input, (*batch, classes), len(batch))
-    x, target = checks.as_rows(input), target.reshape(-1).clone()  # the labels may be reused
+    x, target = checks.as_rows(input), target.reshape(-1)
     layer = x, linear_weight, linear_bias
     is_plain = checks.are_plain(*layer, target)
     ignored = is_plain and _C.check_labels(target, classes, options.ignore_index)
