@@ -179,6 +179,16 @@ def test_autocast_saves_no_copy_of_the_teachers_weight(heads_fused, plain_device
     assert {t.data_ptr() for t in saved if t.shape == args[3].shape} == {args[3].data_ptr()}
 
 
+def test_autocast_casts_the_teachers_weight_once(head_route):
+    args = operands()
+    with torch.profiler.profile(record_shapes=True) as profile, torch.autocast("cpu"):
+        loss = ours(*args)
+    casts = [event.input_shapes[0] for event in profile.events() if event.name == "aten::_to_copy"]
+    assert casts.count([*args[3].shape]) == 1
+    expected = judge.dense_kl_divergence(*[t.bfloat16().double() for t in args])
+    assert loss.item() == pytest.approx(expected.item(), rel=0.02)
+
+
 BAD = {
     "vocabularies must be equal, but linear_weight has 70 classes and teacher_weight has 69": (
         lambda x, w, tx, tw: ours(x, w, tx, tw[1:])

@@ -31,9 +31,14 @@ def no_autocast(tensor: Tensor) -> AbstractContextManager[object]:
     return torch.autocast(tensor.device.type, enabled=False)
 
 
+def is_castable(tensor: Tensor) -> bool:
+    """Autocast leaves float64 alone, and all but floats."""
+    return COMPUTE_DTYPE.get(tensor.dtype) is torch.float32
+
+
 def cast(argument: T, dtype: torch.dtype) -> T | Tensor:
-    """What autocast does to an argument. It leaves float64 alone, and all but float tensors."""
-    if not isinstance(argument, Tensor) or COMPUTE_DTYPE.get(argument.dtype) is not torch.float32:
+    """What autocast does to an argument."""
+    if not isinstance(argument, Tensor) or not is_castable(argument):
         return argument
     if argument.dtype is dtype or not _is_cached_by_pytorch(argument):
         return argument.to(dtype)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, is_autocast_enabled
 from torch.overrides import has_torch_function_unary
 
-from torchnn.core.autocast import autocast_dtype, cast
+from torchnn.core.autocast import autocast_dtype, cast, is_castable
 from torchnn.core.dtypes import COMPUTE_DTYPE
 from torchnn.core.extension import _C
 from torchnn.core.internals import is_watched, records_graph
@@ -113,9 +113,16 @@ def same_shape(input: Tensor, target: Tensor) -> None:
 
 
 def layers(
-    input: Tensor, *parameters: Tensor | None, name: str = "input", prefix: str = ""
+    input: Tensor,
+    *parameters: Tensor | None,
+    name: str = "input",
+    prefix: str = "",
+    casts_weights: bool = True,
 ) -> Sequence[Any]:
-    """An input and each Dense layer's weight and bias, in the dtype that autocast wants."""
+    """An input and each Dense layer's weight and bias, in the dtype that autocast wants.
+
+    Without `casts_weights`, a weight is only checked, and its cast is left to the caller.
+    """
     floating(name, input)
     if input.dim() == 0:
         raise ValueError(f"{name} must have shape (..., features), got a scalar")
@@ -124,6 +131,8 @@ def layers(
 
     def parameter(kind: str, tensor: Tensor) -> Tensor:
         beside(prefix + kind, tensor, input)
+        if not casts_weights and kind == "weight" and input.dtype is dtype and is_castable(tensor):
+            return tensor
         tensor = cast(tensor, dtype) if dtype else tensor
         if tensor.dtype is not input.dtype:
             raise TypeError(f"{prefix}{kind} is {tensor.dtype}, but {name} is {input.dtype}")

@@ -308,8 +308,10 @@ def dense_kl_divergence(
     layers = input, linear_weight, linear_bias, teacher_input, teacher_weight, teacher_bias
     if checks.is_distributed(*layers, mask):
         raise TypeError("dense_kl_divergence is not available for a DTensor")
-    student = _checked_layer(*layers[:3], "input", "linear_")
-    teacher = _checked_layer(*layers[3:], "teacher_input", "teacher_")
+    student = _checked_layer(*layers[:3], "input", "linear_", True)
+    # Autocast shares no cast of a frozen weight, so each call would save a copy of its own. The
+    # teacher's is therefore cast only where it is multiplied.
+    teacher = _checked_layer(*layers[3:], "teacher_input", "teacher_", False)
     batch = input.shape[:-1]
     _check_alike(student, teacher)
     mask = None if mask is None else _checked_mask(mask, input).reshape(-1)
@@ -317,15 +319,15 @@ def dense_kl_divergence(
     x = checks.as_rows(student[0])
     student, teacher = (x, *student[1:]), (checks.as_rows(teacher[0]), *teacher[1:])
     if layer := _layer_to_call(student, teacher, mask):
-        taught = layer(*map(_as_constant, teacher))
+        weight = teacher[1] if layer is dense else teacher[1].to(teacher[0].dtype)
+        taught = layer(*[t if t is None else t.detach() for t in (teacher[0], weight, teacher[2])])
         logits = layer(without_ignored_rows(x, mask), *student[1:])
         taught = without_ignored_rows(computable_with(taught, logits.dtype), mask)
         loss = run(DivergenceFunction, logits, taught, mask, temperature, beta, reduction)
     else:
         if not is_watched() and checks.is_tracked(*student):
             student = gradients.safe_to_recompute(*student, reduction)
-        # Autocast shares no cast of a frozen weight, so each call would save a copy of its own.
-        constants = map(_as_constant, (teacher[0], teacher_weight, teacher[2], mask))
+        constants = map(_as_constant, (*teacher, mask))
         loss = run(DenseKLDivergenceFunction, *student, *constants, temperature, beta, reduction)
     return targets.rounded(loss.reshape(batch) if reduction == "none" else loss, x)
 
@@ -342,12 +344,14 @@ def _layer_to_call(student: Layer, teacher: Layer, mask: Tensor | None) -> Route
 
 
 def _checked_layer(
-    input: Tensor, weight: Tensor, bias: Tensor | None, name: str, prefix: str
+    input: Tensor, weight: Tensor, bias: Tensor | None, name: str, prefix: str, casts_weight: bool
 ) -> Layer:
     checks.floating(name, input)
     if checks.has_own_linear(weight) and input.dim():
         return input, weight, bias
-    input, weight, bias = checks.layers(input, weight, bias, name=name, prefix=prefix)
+    input, weight, bias = checks.layers(
+        input, weight, bias, name=name, prefix=prefix, casts_weights=casts_weight
+    )
     return input, weight, bias
 
 
