@@ -100,7 +100,7 @@ def test_any_upstream(head_route, device, chunks_of):
 @pytest.mark.parametrize("counts_rows", [True, False], ids=["compacted", "masked"])
 @pytest.mark.parametrize("ignored", [slice(3, 9), slice(None)], ids=["some", "all"])
 def test_ignored_rows_count_for_nothing(head_route, device, monkeypatch, counts_rows, ignored):
-    monkeypatch.setattr(plan, "can_count_rows", lambda *_: counts_rows)
+    monkeypatch.setattr(plan, "may_wait_for", lambda *_: counts_rows)
     x, linear_weight, labels, bias = operands(device=device)
     labels[ignored] = -100
     dirty = x.detach().masked_fill((labels == -100)[:, None], NAN).requires_grad_()

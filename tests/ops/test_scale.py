@@ -42,6 +42,22 @@ def test_it_gets_its_gradient(head_route, plain_device, name, dtype, value):
     check(*PAIRS[name], x, weight, labels, bias, scale, roundings=4, cancels=True)
 
 
+@pytest.mark.parametrize("autocasts", [False, True])
+@pytest.mark.parametrize("value", [100.0, -100.0])
+@pytest.mark.parametrize("name", ["head", "entropy"])
+def test_float16_does_not_overflow_where_a_number_would_not(head_route, name, value, autocasts):
+    x, weight = (16 * torch.randn(13, 9)).half(), (2e-4 * torch.randn(20, 9)).half()
+    x[:, 0], weight[:, 0] = 2000, 0
+    labels, (ours, twin) = torch.randint(20, (13,)), PAIRS[name]
+    scale = torch.tensor(value, requires_grad=True)
+    layer = (x.float(), weight.float()) if autocasts else (x, weight)
+    with torch.autocast("cpu", torch.float16, enabled=autocasts):
+        got = ours(*layer, labels, None, scale).float()
+    expected = twin(x.double(), weight.double(), labels, None, scale.double()).float()
+    results = [(each, torch.autograd.grad(each.sum(), scale)) for each in (got, expected)]
+    torch.testing.assert_close(*results, rtol=0.01, atol=1e-5)
+
+
 @pytest.mark.parametrize("name", PAIRS)
 def test_an_ignored_row_does_not_reach_it(head_route, plain_device, name):
     x, weight = torch.randn(5, 9, device=plain_device), torch.randn(9, 9, device=plain_device)

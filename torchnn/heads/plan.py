@@ -80,7 +80,7 @@ def plan_chunks(
 ) -> Plan:
     """`mask` marks the rows that count. A chunk holds `buffers` tensors the size of its logits."""
     wide, kept = COMPUTE_DTYPE[x.dtype], None
-    if mask is not None and can_count_rows(mask):
+    if mask is not None and may_wait_for(mask):
         kept, mask = mask.nonzero().squeeze(1), None
         ignored = len(x) - len(kept)
         # Every rank must choose alike, whatever its own shard holds.
@@ -118,9 +118,9 @@ def chunk_rows(x: Tensor, rows: int, width: int, itemsize: int, weight_grad_byte
     return -(-rows // chunks) if rows else 1
 
 
-def can_count_rows(mask: Tensor) -> bool:
-    """Counting waits for the device, which a CUDA graph cannot do."""
-    return not (mask.is_cuda and torch.cuda.is_current_stream_capturing())
+def may_wait_for(tensor: Tensor) -> bool:
+    """Reading a value, or counting rows, waits for the device, which a CUDA graph cannot do."""
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def _computes_ignored(x: Tensor, weight: Tensor, ignored: int, tolerated: float = 0) -> bool:

@@ -281,8 +281,7 @@ def checked_head(
 ) -> Outcome:
     """The same, for options that have been checked."""
     if type(options.logit_scale) is not float:
-        options, scale = options.split_scale()
-        input, linear_bias = scaled_layer(input, linear_bias, scale)
+        input, linear_bias, options = scaled_layer(input, linear_bias, options)
     head, predicts = (input, linear_weight, linear_bias, target, weight), bool(predicts)
     is_usual = weight is None and checks.are_layers(input, linear_weight, linear_bias)
     if is_usual and _C.are_rows_and_labels(input, target):

@@ -250,8 +250,7 @@ def dense_log_probs(
         raise TypeError("return_entropy is not available for a DTensor")
 
     if type(options.logit_scale) is not float:
-        options, scale = options.split_scale()
-        input, linear_bias = scaled_layer(input, linear_bias, scale)
+        input, linear_bias, options = scaled_layer(input, linear_bias, options)
     is_called = checks.has_own_linear(linear_weight)  # such as a quantized one
     if not is_called:
         input, linear_weight, linear_bias = checks.layers(

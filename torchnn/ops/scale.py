@@ -5,15 +5,21 @@
 A masked logit is -inf and an ignored row may hold anything. Their g is 0, and they add 0 to ds.
 """
 
+from math import frexp
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchnn.core import checks, targets
+from torchnn.core.autocast import autocast_dtype
 from torchnn.core.dtypes import COMPUTE_DTYPE, widen
 from torchnn.core.function import Function
-from torchnn.core.kernel import Grads, check_storage
+from torchnn.core.internals import is_watched
+from torchnn.core.kernel import Grads, check_storage, holds_values
+from torchnn.core.options import LARGEST, LossOptions
 from torchnn.core.run import run
+from torchnn.heads.plan import may_wait_for
 
 
 class ScaleFunction(Function):
@@ -41,8 +47,7 @@ class ScaleFunction(Function):
         return widen(x_dot) * scale + widen(x).nan_to_num(0, 0, 0) * scale_dot
 
 
-def scaled(x: Tensor, scale: Tensor) -> Tensor:
-    """x times a tensor `logit_scale`, in full precision."""
+def _checked_scale(scale: Tensor, x: Tensor) -> Tensor:
     checks.floating("logit_scale", scale)
     if scale.numel() != 1:
         raise ValueError(f"logit_scale must have one element, got shape {tuple(scale.shape)}")
@@ -50,16 +55,37 @@ def scaled(x: Tensor, scale: Tensor) -> Tensor:
         raise TypeError("with a DTensor, logit_scale must be a number")
     if not scale.is_cpu:
         checks.beside("logit_scale", scale, x)
-    return run(ScaleFunction, x, scale.reshape(()).to(x.device, COMPUTE_DTYPE[x.dtype], copy=True))
+    return scale.reshape(()).to(x.device, COMPUTE_DTYPE[x.dtype], copy=True)
 
 
-def scaled_layer(x: Tensor, bias: Tensor | None, scale: Tensor) -> tuple[Tensor, Tensor | None]:
-    """s (x Wᵀ + b) is (s x) Wᵀ + s b, so a head's logits need no pass of their own.
+def scaled(x: Tensor, scale: Tensor) -> Tensor:
+    """x times a tensor `logit_scale`, in full precision."""
+    return run(ScaleFunction, x, _checked_scale(scale, x))
 
-    Copies are scaled, since a Dense layer would let the originals change before backward.
+
+def scaled_layer(
+    x: Tensor, bias: Tensor | None, options: LossOptions
+) -> tuple[Tensor, Tensor | None, LossOptions]:
+    """Moves a tensor `logit_scale` out of a head's options, and into its input and bias.
+
+    s (x Wᵀ + b) is (s x) Wᵀ + s b, so the logits need no pass of their own. Copies are scaled,
+    since a Dense layer would let the originals change before backward.
     """
     checks.floating("input", x)
+    options, scale = options.split_scale()
+    if torch.float16 in (x.dtype, autocast_dtype(x)):
+        # s x could overflow, so the kernels multiply the logits by all of s but a factor below 1.
+        scale = _checked_scale(scale, x)
+        power = _power_of_two_above(scale)
+        options, scale = options._replace(logit_scale=power), scale / power
     if bias is not None:
         checks.floating("linear_bias", bias)
         bias = scaled(bias.clone(), scale).to(bias.dtype)
-    return scaled(x.clone(), scale).to(x.dtype), bias
+    return scaled(x.clone(), scale).to(x.dtype), bias, options
+
+
+def _power_of_two_above(scale: Tensor) -> float:
+    """At least 1, which is also the answer wherever the scale's value cannot be read."""
+    if is_watched() or not (holds_values(scale) and may_wait_for(scale)):
+        return 1.0
+    return 2.0 ** max(frexp(min(abs(scale.item()), LARGEST))[1], 0)
