@@ -219,17 +219,6 @@ def test_a_hook_on_the_layer_is_obeyed(head_route, probabilities):
     assert torch.autograd.grad(got[0].sum(), head.linear.weight)[0].isfinite().all()
 
 
-class Caller(nn.Module):
-    """Tracing a head by itself would make `return_predictions` an input too."""
-
-    def __init__(self, head):
-        super().__init__()
-        self.head = head
-
-    def forward(self, x, labels):
-        return self.head(x, labels)
-
-
 def head_with(hooks, classes=70, **options):
     head = torchnn.DenseCrossEntropy(9, classes, **options)
     for hook in hooks:
@@ -243,7 +232,7 @@ each_layer = pytest.mark.parametrize("hooks", [[], [lambda *_: None]], ids=["pla
 def test_a_hooked_layer_can_be_traced():
     head, (x, _, labels, _) = head_with([lambda _, args, logits: 2 * logits]), operands()
     labels[0] = -100
-    traced = torch.fx.symbolic_trace(Caller(head))
+    traced = torch.fx.symbolic_trace(head)
     torch.testing.assert_close(traced(x, labels), judge.cross_entropy(head.linear(x), labels))
 
 

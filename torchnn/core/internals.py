@@ -292,12 +292,13 @@ def module_called_from(frame: FrameType) -> nn.Module | None:
 
 def column_parallel_hook(layer: nn.Module) -> Callable[..., object] | None:
     """The hook that prepares a layer's input, if `ColwiseParallel`'s two are all that it has."""
-    if not any(place.is_shard(0) for place in getattr(layer.weight, "placements", ())):
-        return None
     kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
     hooks = [hook for kind in kinds for hook in getattr(layer, kind, {}).values()]
     names = [getattr(hook, "__qualname__", "").split(".")[0] for hook in hooks]
-    return hooks[0] if names == ["distribute_module"] * 2 and "forward" not in vars(layer) else None
+    if names != ["distribute_module"] * 2 or "forward" in vars(layer):
+        return None
+    is_by_column = any(place.is_shard(0) for place in getattr(layer.weight, "placements", ()))
+    return hooks[0] if is_by_column else None
 
 
 def weight_and_bias(layer: nn.Module) -> tuple[Tensor, Tensor | None]:
