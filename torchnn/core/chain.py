@@ -12,13 +12,7 @@ from torch.autograd.function import FunctionCtx
 
 from torchnn.core.function import Function
 from torchnn.core.internals import release_saved_tensors, set_grad_mode, wanted_grads
-from torchnn.core.kernel import Grads
-
-
-def add(a: Tensor | None, b: Tensor | None) -> Tensor | None:
-    """The sum of two gradients, either of which may be missing."""
-    return b if a is None else a if b is None else a + b
-
+from torchnn.core.kernel import Grads, add
 
 T = TypeVar("T")
 

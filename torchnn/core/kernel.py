@@ -32,7 +32,12 @@ R = TypeVar("R", covariant=True)
 Grads = Sequence[Tensor | None]
 
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
-KERNELS: list["Kernel[..., object]"] = []
+KERNELS: list["Kernel[..., object]"] = []  # for the tests, which send them all down one route
+
+
+def add(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    """The sum of two gradients, either of which may be missing."""
+    return b if a is None else a if b is None else a + b
 
 
 def when_compiling_for_cpu(first: Tensor, *_: object) -> bool:

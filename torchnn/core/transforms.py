@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from torchnn.core.internals import forward_mode_enabled
-from torchnn.core.kernel import Grads, Route
+from torchnn.core.kernel import Grads, Route, add
 
 Op = type[torch.autograd.Function]
 T = TypeVar("T")
@@ -185,7 +185,7 @@ def _transformable(op: Op) -> Op:
                 values, vjp = _vjp_of_intermediates(op, ctx, saved)
                 grads = _materialized(grads, ctx.zeros[inputs:])
                 for i, term in vjp({i: grads[i] for i in values})[0].items():
-                    results[i] = term if results[i] is None else results[i] + term
+                    results[i] = add(results[i], term)
             return None, *results
 
         @staticmethod

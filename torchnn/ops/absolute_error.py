@@ -16,7 +16,7 @@ from torchnn.core.dtypes import widen
 from torchnn.core.elementwise_loss import apply_loss, chained, like_input, like_loss, reduced
 from torchnn.core.extension import _C
 from torchnn.core.function import Function
-from torchnn.core.kernel import Grads, kernel
+from torchnn.core.kernel import Grads, add, kernel
 
 
 @kernel(
@@ -50,8 +50,7 @@ class AbsoluteErrorFunction(Function):
     def backward(ctx: Any, grad: Tensor | None, d_grad: Tensor | None = None) -> Grads:
         [d] = ctx.saved_tensors
         if grad is not None:
-            from_loss = absolute_error_backward(grad, d, ctx.reduction)
-            d_grad = from_loss if d_grad is None else d_grad + from_loss
+            d_grad = add(d_grad, absolute_error_backward(grad, d, ctx.reduction))
         return d_grad, -d_grad if d_grad is not None and ctx.needs_input_grad[1] else None, None
 
     @staticmethod

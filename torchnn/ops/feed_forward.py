@@ -18,10 +18,9 @@ import torch
 from torch import Tensor
 
 from torchnn.core.activation import ACTIVATIONS
-from torchnn.core.chain import add
 from torchnn.core.function import Function
 from torchnn.core.internals import is_watched, release_saved_tensors, wanted_grads
-from torchnn.core.kernel import Grads
+from torchnn.core.kernel import Grads, add
 from torchnn.core.zero_rows import has_zero_rows, without_zero_rows
 from torchnn.ops.dense import dense_backward, dense_forward, wide_dense_backward
 from torchnn.ops.transposed_dense import transposed_dense_backward, wide_transposed_dense_backward

@@ -27,12 +27,11 @@ from torch.autograd.graph import increment_version
 from torchnn.core import checks
 from torchnn.core.activation import ACTIVATIONS
 from torchnn.core.autocast import autocast_dtype, cast
-from torchnn.core.chain import add
 from torchnn.core.dtypes import COMPUTE_DTYPE, widen
 from torchnn.core.extension import _C
 from torchnn.core.function import Function
 from torchnn.core.internals import is_recording_for_export, is_watched
-from torchnn.core.kernel import Grads, Kernel, kernel
+from torchnn.core.kernel import Grads, Kernel, add, kernel
 from torchnn.core.options import as_integer
 from torchnn.core.run import run
 from torchnn.ops.dropout import apply_dropout

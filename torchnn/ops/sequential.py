@@ -16,11 +16,10 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from torchnn.core.activation import ACTIVATIONS
-from torchnn.core.chain import add
 from torchnn.core.extension import _C
 from torchnn.core.function import Function
 from torchnn.core.internals import release_saved_tensors
-from torchnn.core.kernel import Grads, kernel, when_compiling_for_cpu
+from torchnn.core.kernel import Grads, add, kernel, when_compiling_for_cpu
 from torchnn.core.zero_rows import has_zero_rows, without_zero_rows
 from torchnn.ops.dense import (
     dense_backward,

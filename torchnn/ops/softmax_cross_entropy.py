@@ -22,7 +22,7 @@ from torchnn.core.dtypes import COMPUTE_DTYPE, widen
 from torchnn.core.extension import _C
 from torchnn.core.function import Function
 from torchnn.core.internals import TRACING_TENSORS, is_checkpointing, is_watched, retains_graph
-from torchnn.core.kernel import Grads, Route, always, kernel
+from torchnn.core.kernel import Grads, Route, add, always, kernel
 from torchnn.core.options import DEFAULT_OPTIONS, LossOptions, loss_options
 from torchnn.core.run import run
 from torchnn.core.target_weights import TargetWeights, weigh
@@ -283,8 +283,8 @@ class SoftmaxCrossEntropyFunction(Function):
             grad_target = formula.grad_target(grad) if needs[1] else None
             grad_weight = formula.grad_weight(grad) if any(needs[2:]) else None
         if needs[0]:
-            grad_logits = _grad_logits(ctx, grad, saved, target, weight, statistics)
-            grad_logits = grad_logits if grad_stand_in is None else grad_logits + grad_stand_in
+            of_loss = _grad_logits(ctx, grad, saved, target, weight, statistics)
+            grad_logits = add(of_loss, grad_stand_in)
         return grad_logits, grad_target, grad_weight, None, None
 
     @staticmethod
