@@ -1,7 +1,7 @@
 """What the activations share. Each declares two kernels, and gets its Function from here."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -51,6 +51,25 @@ class _Activations(dict[str, "type[Activation] | BoundActivation"]):
 # By the names under which Sequential and the C++ products know them.
 ACTIVATIONS = _Activations()
 
+MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
+
+# These three also take the name "none", for the identity.
+
+
+def activated(name: str, z: Tensor) -> Tensor:
+    return z if name == "none" else ACTIVATIONS[name].forward_kernel(z)
+
+
+def reads_input(name: str) -> bool:
+    """Whether the activation's *gate*, which is what its backward reads, is its input."""
+    return name != "none" and ACTIVATIONS[name].backward_needs_input
+
+
+def times_slope(name: str, grad: MaybeTensor, gate: Tensor | None) -> MaybeTensor:
+    if grad is None or name == "none":
+        return grad
+    return ACTIVATIONS[name].backward_kernel(grad, gate)  # type: ignore[arg-type]
+
 
 class Activation(Function):
     """y = f(x) for each element, so dx = g f'(x). A subclass sets these four, and gets the rest."""
@@ -73,7 +92,7 @@ class Activation(Function):
 
 
 def _methods(
-    f: Callable[..., Tensor], times_slope: Callable[..., Tensor], needs_input: bool
+    f: Callable[..., Tensor], f_backward: Callable[..., Tensor], needs_input: bool
 ) -> list[Callable[..., object]]:
     def forward(ctx: Any, x: Tensor) -> Tensor:
         y = f(x)
@@ -82,10 +101,10 @@ def _methods(
         return y
 
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return times_slope(grad, *ctx.saved_tensors)
+        return f_backward(grad, *ctx.saved_tensors)
 
     def jvp(ctx: Any, x_dot: Tensor, *_: None) -> Tensor:
-        return times_slope(x_dot, *ctx.saved_tensors)
+        return f_backward(x_dot, *ctx.saved_tensors)
 
     return [forward, backward, jvp]
 

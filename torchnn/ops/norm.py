@@ -25,7 +25,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from torchnn.core import checks
-from torchnn.core.activation import ACTIVATIONS
+from torchnn.core.activation import activated, reads_input, times_slope
 from torchnn.core.autocast import autocast_dtype, cast
 from torchnn.core.dtypes import COMPUTE_DTYPE, widen
 from torchnn.core.extension import _C
@@ -134,7 +134,7 @@ class Norm(NamedTuple):
         z_dot = torch.zeros_like(n) if x_dot is None else _project(self, _rows(self, x_dot), n, r)
         z_dot = _affine(z_dot, weight, bias_dot)
         z_dot = z_dot if weight_dot is None else z_dot + n * weight_dot
-        return _like(self, _times_slope(z_dot, n, weight, bias, activation), x)
+        return _like(self, _through_activation(z_dot, n, weight, bias, activation), x)
 
 
 # Making a Norm takes several times as long as looking it up. Dynamo cannot trace this.
@@ -190,13 +190,13 @@ def _project(norm: Norm, h: Tensor, n: Tensor, r: Tensor) -> Tensor:
     return h * r
 
 
-def _times_slope(
+def _through_activation(
     grad: Tensor, n: Tensor, weight: Tensor | None, bias: Tensor | None, activation: str
 ) -> Tensor:
-    if activation == "none":
+    if activation == "none":  # which needs no z
         return grad
-    f, z = ACTIVATIONS[activation], _affine(n, weight, bias)
-    return f.backward_kernel(grad, z if f.backward_needs_input else f.forward_kernel(z))
+    z = _affine(n, weight, bias)
+    return times_slope(activation, grad, z if reads_input(activation) else activated(activation, z))
 
 
 def forward_formula(
@@ -208,8 +208,7 @@ def forward_formula(
     fixed: Sequence[Tensor] = (),
 ) -> list[Tensor]:
     n, r, others = _standardize(norm, x, fixed)
-    z = _affine(n, weight, bias)
-    y = z if activation == "none" else ACTIVATIONS[activation].forward_kernel(z)
+    y = activated(activation, _affine(n, weight, bias))
     return [_like(norm, y, x), torch.stack([each.detach().flatten() for each in (r, *others)])]
 
 
@@ -238,7 +237,7 @@ def backward_formula(
     needs: Sequence[bool],
 ) -> Grads:
     n, r, _ = _standardize(norm, x, statistics)
-    g = _times_slope(_rows(norm, grad), n, weight, bias, activation)
+    g = _through_activation(_rows(norm, grad), n, weight, bias, activation)
     dtype = n.dtype if weight is None else weight.dtype
 
     def total(terms: Tensor) -> Tensor:

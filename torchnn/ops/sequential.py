@@ -11,11 +11,11 @@ backward reads: z[i] or x[i + 1].
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
-from torchnn.core.activation import ACTIVATIONS
+from torchnn.core.activation import activated, reads_input, times_slope
 from torchnn.core.extension import _C
 from torchnn.core.function import Function
 from torchnn.core.internals import release_saved_tensors
@@ -29,18 +29,6 @@ from torchnn.ops.dense import (
     empty_output,
     needed_grads,
 )
-
-MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
-
-
-def _keeps_z(activation: str) -> bool:
-    return activation != "none" and ACTIVATIONS[activation].backward_needs_input
-
-
-def _times_slope(grad: MaybeTensor, activation: str, gate: Tensor | None) -> MaybeTensor:
-    if grad is None or activation == "none":
-        return grad
-    return ACTIVATIONS[activation].backward_kernel(grad, gate)  # type: ignore[arg-type]
 
 
 def _needs_of_layer(needs: Sequence[bool], i: int) -> tuple[bool, bool, bool]:
@@ -59,8 +47,8 @@ def layer_forward(
 ) -> list[Tensor]:
     """The layer's output and, if `keep` and backward needs it, z."""
     z = dense_forward(x, weight, bias)
-    y = z if activation == "none" else ACTIVATIONS[activation].forward_kernel(z)
-    return [y, z] if keep and _keeps_z(activation) else [y]
+    y = activated(activation, z)
+    return [y, z] if keep and reads_input(activation) else [y]
 
 
 @kernel(
@@ -79,7 +67,7 @@ def layer_backward(
 ) -> Grads:
     """From the gradient of this layer's z to that of the z below, and to its parameters'."""
     grad_x, *others = dense_backward(grad, x, weight, needs)
-    return _times_slope(grad_x, activation_below, gate_below), *others
+    return times_slope(activation_below, grad_x, gate_below), *others
 
 
 # ---- The whole run. A small one takes one C++ call each way. A large one goes a layer at a time,
@@ -95,7 +83,7 @@ def _empty_outputs(
     x: Tensor, parameters: Sequence[Tensor], activations: Sequence[str], keep: bool
 ) -> list[Tensor]:
     *hidden, last = weights = parameters[::2]
-    kept = [*hidden, *(w for w, f in zip(weights, activations) if _keeps_z(f))] if keep else []
+    kept = [*hidden, *(w for w, f in zip(weights, activations) if reads_input(f))] if keep else []
     return [empty_output(x, weight) for weight in (last, *kept)]
 
 
@@ -148,7 +136,7 @@ def sequential_backward(
 ) -> Grads:
     """The gradients of x and the parameters. It empties `inputs` and `gates` on the way."""
     grads: list[Tensor | None] = [None] * len(needs)
-    grad = _times_slope(grad, activations[-1], gates.pop())
+    grad = times_slope(activations[-1], grad, gates.pop())
     for i in reversed(range(len(activations))):
         wanted = _needs_of_layer(needs, i)
         if not any(wanted):
@@ -169,7 +157,7 @@ def _unpack(ctx: Any) -> tuple[list[Tensor | None], Sequence[Tensor], list[Tenso
     gates = [*inputs[1:], saved[-1]]
     if zs:
         remaining = iter(zs)
-        gates = [next(remaining) if _keeps_z(f) else y for f, y in zip(activations, gates)]
+        gates = [next(remaining) if reads_input(f) else y for f, y in zip(activations, gates)]
     return inputs, weights, gates
 
 
@@ -178,15 +166,15 @@ class NamedActivationFunction(Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, activation: str) -> Tensor:
-        y = ACTIVATIONS[activation].forward_kernel(x)
+        y = activated(activation, x)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x if _keeps_z(activation) else y)
+        ctx.save_for_backward(x if reads_input(activation) else y)
         ctx.activation = activation
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Grads:
-        return _times_slope(grad, ctx.activation, *ctx.saved_tensors), None
+        return times_slope(ctx.activation, grad, *ctx.saved_tensors), None
 
 
 class SequentialFunction(Function):
@@ -208,7 +196,7 @@ class SequentialFunction(Function):
             *parameters[2 * unused :: 2],
             x if needs[2] else None,
             *intermediates,
-            None if last == "none" or _keeps_z(last) else y,
+            None if last == "none" or reads_input(last) else y,
         )
         ctx.set_materialize_grads(False)
         ctx.activations = activations
@@ -241,8 +229,8 @@ class SequentialFunction(Function):
         outputs, zs = [], []
         for i, (x, weight, gate) in enumerate(zip(*_unpack(ctx))):
             z_dot = dense_jvp(x, weight, x_dot, *parameter_dots[2 * i : 2 * i + 2])  # type: ignore[arg-type]
-            outputs.append(x_dot := _times_slope(z_dot, ctx.activations[i], gate))
-            zs += [z_dot] * _keeps_z(ctx.activations[i])
+            outputs.append(x_dot := times_slope(ctx.activations[i], z_dot, gate))
+            zs += [z_dot] * reads_input(ctx.activations[i])
         return x_dot, *outputs[:-1], *zs
 
 
@@ -260,8 +248,8 @@ def _second_backward(
     grads: list[Tensor | None] = [None] * len(needs)
     output_grads, z_grads = [*intermediate_grads[: depth - 1], None], [*intermediate_grads]
     for i in reversed(range(depth)):
-        grad = _times_slope(add(grad, output_grads[i]), activations[i], gates[i])
-        grad = add(grad, z_grads.pop()) if _keeps_z(activations[i]) else grad
+        grad = times_slope(activations[i], add(grad, output_grads[i]), gates[i])
+        grad = add(grad, z_grads.pop()) if reads_input(activations[i]) else grad
         if grad is not None:
             wanted = _needs_of_layer(needs, i)
             grad, grads[2 * i + 1], grads[2 * i + 2] = dense_backward(
