@@ -39,17 +39,20 @@ def first_where(is_wrong: Tensor, values: Tensor) -> tuple[int, float] | None:
     return index, values.flatten()[index].item()
 
 
-def check_labels(labels: Tensor, classes: int, ignore_index: int) -> None:
-    if not is_watched() and _C.check_labels(labels, classes, ignore_index) is not NotImplemented:
-        return
+def check_labels(labels: Tensor, classes: int, ignore_index: int) -> int:
+    """Also counts the ignored ones among plain CPU labels. For others it gives 0."""
+    ignored = NotImplemented if is_watched() else _C.check_labels(labels, classes, ignore_index)
+    if ignored is not NotImplemented:
+        return ignored
     if labels.is_cuda:  # the kernels assert it there
-        return
+        return 0
     is_stray = ((labels < 0) | (labels >= classes)) & (labels != ignore_index)
     if found := first_where(is_stray, labels):
         raise IndexError(
             f"target {found[1]} at index {found[0]} is out of range for {classes} classes"
             + f". {_USE_A_BINARY_LOSS}" * (classes == found[1] == 1)
         )
+    return 0
 
 
 def check_probabilities(target: Tensor, class_dim: int) -> None:

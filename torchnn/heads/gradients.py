@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchnn.core.checks import is_tracked
 from torchnn.core.internals import TRACING_TENSORS, is_transformed, is_watched, retains_graph
 from torchnn.core.kernel import Grads, holds_values
 from torchnn.core.transforms import Tape
@@ -68,15 +69,18 @@ def _can_scale_in_place(grad: Tensor) -> bool:
 
 
 def safe_to_recompute(
-    x: Tensor, weight: Tensor, bias: Tensor | None, reduction: str | None
+    x: Tensor, weight: Tensor, bias: Tensor | None, reduction: str | None, *others: Tensor | None
 ) -> Layer:
     """A layer's tensors for a head with this reduction, or with None one that is never early.
 
     Separate layers would let a user change the bias before backward, and either factor if the other
     is frozen. A head that will compute its logits again therefore gets copies of those.
+    `others` are the head's further tensors, whose gradients are never early.
     """
+    if is_watched() or not is_tracked(x, weight, bias, *others):
+        return x, weight, bias
     needs = x.requires_grad, weight.requires_grad, bias is not None and bias.requires_grad
-    if reduction is not None and plan.gradients_go_early(x, reduction, needs):
+    if reduction and not is_tracked(*others) and plan.gradients_go_early(x, reduction, needs):
         return x, weight, bias
     return (
         x if needs[1] else x.clone(),

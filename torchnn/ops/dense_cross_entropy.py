@@ -376,10 +376,8 @@ def _head_of_rows(
         loss = SoftmaxCrossEntropyFunction.apply_directly(logits, target, weight, options)
         return loss if x.itemsize > 2 else targets.rounded(loss, x)
 
-    head = Head(x, linear_weight, linear_bias, target, weight)
-    if not is_watched() and checks.is_tracked(*head):
-        # The gradients of probabilities and of class weights are never early.
-        reduction = None if checks.is_tracked(*head[3:]) else options.reduction
-        head = Head(*gradients.safe_to_recompute(*head[:3], reduction), *head[3:])
-    result = run(DenseCrossEntropyFunction, *head, options, predicts, shard)
+    layer = gradients.safe_to_recompute(
+        x, linear_weight, linear_bias, options.reduction, target, weight
+    )
+    result = run(DenseCrossEntropyFunction, *layer, target, weight, options, predicts, shard)
     return (targets.rounded(result[0], x), result[1]) if predicts else targets.rounded(result, x)

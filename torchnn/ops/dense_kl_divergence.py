@@ -325,8 +325,7 @@ def dense_kl_divergence(
         taught = without_ignored_rows(computable_with(taught, logits.dtype), mask)
         loss = run(DivergenceFunction, logits, taught, mask, temperature, beta, reduction)
     else:
-        if not is_watched() and checks.is_tracked(*student):
-            student = gradients.safe_to_recompute(*student, reduction)
+        student = gradients.safe_to_recompute(*student, reduction)
         constants = map(_as_constant, (*teacher, mask))
         loss = run(DenseKLDivergenceFunction, *student, *constants, temperature, beta, reduction)
     return targets.rounded(loss.reshape(batch) if reduction == "none" else loss, x)

@@ -18,7 +18,7 @@ from torch import Tensor
 from torchnn.core import checks, targets
 from torchnn.core.extension import _C
 from torchnn.core.function import Function
-from torchnn.core.internals import is_watched, wanted_grads
+from torchnn.core.internals import wanted_grads
 from torchnn.core.kernel import Grads, always, kernel
 from torchnn.core.options import LossOptions, loss_options
 from torchnn.core.run import run
@@ -260,18 +260,13 @@ def dense_log_probs(
     target = targets.checked_target(target, input, (*batch, classes), len(batch))
     x, target = checks.as_rows(input), target.reshape(-1)
     layer = x, linear_weight, linear_bias
-    is_plain = checks.are_plain(*layer, target)
-    ignored = is_plain and _C.check_labels(target, classes, options.ignore_index)
-    if not is_plain:
-        targets.check_labels(target, classes, options.ignore_index)
+    ignored = targets.check_labels(target, classes, options.ignore_index)
 
     if is_called:
         x = without_ignored_rows(x, target != options.ignore_index)
         results = run(LogProbsFunction, dense(x, *layer[1:]), target, options)
-    elif is_plain and plan.is_faster_unfused(x, linear_weight, ignored):
+    elif checks.are_plain(*layer, target) and plan.is_faster_unfused(x, linear_weight, ignored):
         results = LogProbsFunction.apply_directly(unrounded_dense(*layer), target, options)
     else:
-        if not is_watched() and checks.is_tracked(*layer):
-            layer = safe_to_recompute(*layer, None)
-        results = run(DenseLogProbsFunction, *layer, target, options)
+        results = run(DenseLogProbsFunction, *safe_to_recompute(*layer, None), target, options)
     return tuple(targets.rounded(result.reshape(batch), input) for result in results)
