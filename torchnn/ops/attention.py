@@ -30,7 +30,7 @@ from torchnn.core.kernel import Grads, kernel
 from torchnn.core.options import LARGEST, as_number, check_probability
 from torchnn.core.run import run
 from torchnn.ops.dropout import apply_dropout, draw_key
-from torchnn.ops.softmax import subtract_max
+from torchnn.ops.softmax import peak_of, softmax_backward
 
 # Programs swap attention by assigning to this name, and may well assign ours.
 TWIN = torch.nn.functional.scaled_dot_product_attention
@@ -57,7 +57,7 @@ def _probabilities(
     if is_causal:
         is_later = torch.ones(s.shape[-2:], dtype=torch.bool, device=s.device).triu(1)
         s = s.masked_fill(is_later, -torch.inf)
-    peak = subtract_max(s, -1)[1].detach().clamp_min(torch.finfo(s.dtype).min)
+    peak = peak_of(s, -1).detach().clamp_min(torch.finfo(s.dtype).min)
     e = (s - peak).exp()
     total = e.sum(-1, keepdim=True)
     inverse = (total != 0) / torch.where(total == 0, 1, total)
@@ -66,10 +66,6 @@ def _probabilities(
 
 def _dropped(values: Tensor, key: Tensor | None, p: float) -> Tensor:
     return values if key is None else apply_dropout.formula(values, key, p)
-
-
-def _softmax_backward(grad: Tensor, p: Tensor) -> Tensor:
-    return p * (grad - (p * grad).sum(-1, keepdim=True))
 
 
 # ---- The kernels. `mask` has four dimensions, which broadcast. `key` is dropout's, or None.
@@ -130,7 +126,8 @@ def attention_backward(
     """The gradients of q, k, v and the mask. The formula has no use for `out` and `statistics`."""
     with no_autocast(q):
         g, (probabilities, _) = widen(grad), _probabilities(q, k, mask, is_causal, scale)
-        ds = _softmax_backward(_dropped(g @ _for_each_head(v, q).mT, key, p), probabilities)
+        dp = _dropped(g @ _for_each_head(v, q).mT, key, p)
+        ds = softmax_backward.formula(dp, probabilities, -1)
         return (
             (ds @ _for_each_head(k, q) * scale).to(q.dtype) if needs[0] else None,
             _summed_over_groups(ds.mT @ widen(q) * scale, k) if needs[1] else None,
@@ -178,7 +175,7 @@ class AttentionFunction(Function):
             s_dot = widen(q_dot) @ _for_each_head(k, q).mT + widen(q) @ _for_each_head(k_dot, q).mT
             has_bias = mask_dot is not None and mask.is_floating_point()
             s_dot = s_dot * scale + (mask_dot if has_bias else 0)  # type: ignore[operator]
-            p_dot = _softmax_backward(s_dot, probabilities)  # its Jacobian is symmetric
+            p_dot = softmax_backward.formula(s_dot, probabilities, -1)  # its Jacobian is symmetric
             out_dot = _dropped(p_dot, key, p) @ _for_each_head(v, q)
             out_dot = out_dot + _dropped(probabilities, key, p) @ _for_each_head(v_dot, q)
         return out_dot.to(q.dtype), None

@@ -27,15 +27,10 @@ from torchnn.core.target_weights import weigh
 from torchnn.heads import driver, gradients, plan
 from torchnn.heads.gradients import Layer
 from torchnn.ops.dense import dense
-from torchnn.ops.softmax import subtract_max
+from torchnn.ops.softmax import log_softmax
 from torchnn.ops.whole_layer import WholeLayer, unrounded_dense, without_ignored_rows
 
 # ---- The formula.
-
-
-def _log_softmax(z: Tensor) -> Tensor:
-    shifted = subtract_max(z, 1)[0]
-    return shifted - shifted.exp().sum(1, keepdim=True).log()
 
 
 class DivergenceFormula:
@@ -43,8 +38,8 @@ class DivergenceFormula:
         self, logits: Tensor, teacher_logits: Tensor, temperature: float, beta: float
     ) -> None:
         self.temperature, self.beta = temperature, beta
-        log_s = _log_softmax(widen(logits) / temperature)
-        log_t = _log_softmax(teacher_logits.to(log_s.dtype) / temperature)
+        log_s, _ = log_softmax(widen(logits) / temperature, 1)
+        log_t, _ = log_softmax(teacher_logits.to(log_s.dtype) / temperature, 1)
         self.s, self.t = log_s.exp(), log_t.exp()
         gap = torch.where(log_s.isinf() & log_t.isinf(), 0, log_t - log_s)
         self.log_s_ratio, self.log_t_ratio = -gap, gap  # each over the other, or over M

@@ -22,15 +22,22 @@ from torchnn.core.options import as_integer
 from torchnn.core.run import run
 
 
-def subtract_max(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """x - max, and max. Softmax ignores the shift, and after it no exponential overflows."""
-    peak = x.detach().amax(dim, keepdim=True) if x.shape[dim] else x.sum(dim, keepdim=True)
-    return x - peak, peak
+def peak_of(x: Tensor, dim: int) -> Tensor:
+    """The max, to subtract. Softmax ignores the shift, and after it no exponential overflows."""
+    return x.detach().amax(dim, keepdim=True) if x.shape[dim] else x.sum(dim, keepdim=True)
+
+
+def log_softmax(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """log softmax(x), and logsumexp(x)."""
+    shifted = x - (peak := peak_of(x, dim))
+    log_sum = shifted.exp().sum(dim, keepdim=True).log()
+    return shifted - log_sum, peak + log_sum
 
 
 @kernel(cpu=_C.softmax, device=torch.softmax, shapes=lambda x, dim: x.new_empty(x.shape))
 def softmax_forward(x: Tensor, dim: int) -> Tensor:
-    e = subtract_max(widen(x), dim)[0].exp()
+    wide = widen(x)
+    e = (wide - peak_of(wide, dim)).exp()
     return (e / e.sum(dim, keepdim=True)).to(x.dtype)
 
 

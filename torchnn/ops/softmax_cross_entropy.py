@@ -28,7 +28,7 @@ from torchnn.core.run import run
 from torchnn.core.target_weights import TargetWeights, weigh
 from torchnn.heads.class_shard import ClassShard
 from torchnn.ops.scale import scaled
-from torchnn.ops.softmax import subtract_max
+from torchnn.ops.softmax import log_softmax
 
 # ---- The formulas.
 
@@ -45,10 +45,7 @@ class LossFormula:
             tanh = torch.tanh(z / options.softcap)
             z = options.softcap * tanh
             self.dz_dx = options.logit_scale * (1 - tanh * tanh)
-
-        shifted, peak = subtract_max(z, 1)
-        log_sum = shifted.exp().sum(1, keepdim=True).log()
-        self.log_p, self.logsumexp = shifted - log_sum, peak + log_sum
+        self.log_p, self.logsumexp = log_softmax(z, 1)
 
     def loss(self) -> Tensor:
         losses = -self.q.dot(self.log_p)
