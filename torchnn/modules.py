@@ -30,10 +30,11 @@ from torchnn.core.options import (
     check_size,
     loss_options,
 )
+from torchnn.heads.driver import Outcome
 from torchnn.norms import batch_state
 from torchnn.ops.batch_norm import batch_norm_1d
-from torchnn.ops.dense_cross_entropy import Outcome, checked_head, head_of_logits, input_of_layer
-from torchnn.ops.gelu import check_approximate
+from torchnn.ops.dense_cross_entropy import checked_head, head_of_logits, input_of_layer
+from torchnn.ops.gelu import FORMS, checked_form
 from torchnn.ops.huber_error import check_delta
 from torchnn.ops.softmax_cross_entropy import checked_loss
 
@@ -129,13 +130,13 @@ class GELU(nn.GELU):
     """`input` times the normal distribution function of it. The twin of `nn.GELU`."""
 
     def __init__(self, approximate: str = "none") -> None:
-        check_approximate(approximate)
+        checked_form(approximate)
         super().__init__(approximate)
 
     @staticmethod
     def fuses_as(layer: nn.GELU) -> str:
         form = layer.approximate
-        return "gelu" if form == "none" else "gelu_tanh" if form == "tanh" else ""
+        return FORMS[form].name if type(form) is str and form in FORMS else ""
 
     def forward(self, input: Tensor) -> Tensor:
         return F.gelu(input, self.approximate)

@@ -67,10 +67,15 @@ def is_ordinary(tensor: object) -> TypeGuard[Tensor]:
     return not is_irregular(tensor) and tensor.dtype in COMPUTE_DTYPE
 
 
+def has_torch_function(tensor: object) -> bool:
+    """Whether this is a tensor subclass that intercepts PyTorch's functions."""
+    is_subclass = isinstance(tensor, Tensor) and type(tensor) not in PLAIN_TENSORS
+    return is_subclass and has_torch_function_unary(tensor)
+
+
 def has_own_linear(tensor: object) -> bool:
     """Whether PyTorch's `linear` may know something of this tensor that its formula does not."""
-    is_subclass = isinstance(tensor, Tensor) and type(tensor) not in PLAIN_TENSORS
-    return (is_subclass and has_torch_function_unary(tensor)) or is_irregular(tensor)
+    return has_torch_function(tensor) or is_irregular(tensor)
 
 
 def real(name: str, tensor: Tensor) -> None:

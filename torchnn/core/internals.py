@@ -23,7 +23,7 @@ from torch.utils.checkpoint import checkpoint
 Step = TypeVar("Step", bound=Callable[..., object])
 Subclass = TypeVar("Subclass", bound=Tensor)
 
-missing: list[str] = []
+missing: list[str] = []  # for the tests, which check that a supported torch lacks none
 
 
 def _find(path: str, fallback: object) -> Any:

@@ -71,6 +71,13 @@ def check_probability(name: str, value: float) -> float:
     return value
 
 
+def check_finite(name: str, value: float) -> float:
+    value = as_number(name, value)
+    if not -LARGEST <= value <= LARGEST:
+        raise ValueError(f"{name} must be finite, within ±1e30, got {value}")
+    return value
+
+
 def check_positive(name: str, value: float) -> float:
     value = as_number(name, value)
     if not 1 / LARGEST <= value <= LARGEST:
@@ -93,13 +100,12 @@ def _checked(
     softcap: float | None,
     z_loss: float,
 ) -> LossOptions:
-    as_number("ignore_index", ignore_index)  # a tensor could change once it is remembered
+    # Refuses a tensor, which `as_integer` takes: the cache would miss a change to its value.
+    as_number("ignore_index", ignore_index)
     ignore_index = as_integer("ignore_index", ignore_index)
     check_reduction(reduction)
     label_smoothing = check_probability("label_smoothing", label_smoothing)
-    logit_scale = as_number("logit_scale", logit_scale)
-    if not -LARGEST <= logit_scale <= LARGEST:
-        raise ValueError(f"logit_scale must be finite, within ±1e30, got {logit_scale}")
+    logit_scale = check_finite("logit_scale", logit_scale)
     cap = 0.0 if softcap is None else check_positive("softcap", softcap)
     z_loss = as_number("z_loss", z_loss)
     if not 0 <= z_loss <= LARGEST:

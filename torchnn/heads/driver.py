@@ -18,6 +18,8 @@ Rows = slice | Tensor
 # The plug-in. It gets a chunk's logits, which it may overwrite, and which rows they belong to. It
 # stores its own results for those rows, and returns the logits' gradient, or None if unneeded.
 ChunkLoss = Callable[[Tensor, Rows], Tensor | None]
+# A head's loss and, if asked for, each row's likeliest class.
+Outcome = Tensor | tuple[Tensor, Tensor]
 
 
 def run_chunks(

@@ -13,10 +13,10 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torchnn.core.checks import is_tracked
 from torchnn.core.kernel import PLAIN_TENSORS, triton_works
 from torchnn.heads.class_shard import ClassShard
+from torchnn.heads.driver import Outcome
 
 MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
 Result = TypeVar("Result")
-Outcome = Tensor | tuple[Tensor, Tensor]
 
 
 class _Layout:

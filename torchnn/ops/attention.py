@@ -27,7 +27,7 @@ from torchnn.core.extension import _C
 from torchnn.core.function import Function
 from torchnn.core.internals import is_recording_for_export, is_watched
 from torchnn.core.kernel import Grads, kernel
-from torchnn.core.options import LARGEST, as_number, check_probability
+from torchnn.core.options import check_finite, check_probability
 from torchnn.core.run import run
 from torchnn.ops.dropout import apply_dropout, draw_key
 from torchnn.ops.softmax import peak_of, softmax_backward
@@ -252,12 +252,6 @@ def _without_repeats(mask: Tensor) -> Tensor:
     return mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
 
 
-def _checked_scale(scale: float) -> float:
-    if not abs(scale := as_number("scale", scale)) <= LARGEST:
-        raise ValueError(f"scale must be finite, within ±1e30, got {scale}")
-    return scale
-
-
 def _twin_has_kernel(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: float, enable_gqa: bool
 ) -> bool:
@@ -312,7 +306,7 @@ def scaled_dot_product_attention(
     tensors = query, key, value, attn_mask
     is_off_cpu = isinstance(query, Tensor) and not query.is_cpu
     is_nested = getattr(query, "is_nested", False)
-    is_subclass = any(checks.has_own_linear(t) and not checks.is_irregular(t) for t in tensors)
+    is_subclass = any(map(checks.has_torch_function, tensors))
     if is_off_cpu or is_nested or is_subclass or is_recording_for_export():
         return TWIN(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
@@ -326,7 +320,7 @@ def scaled_dot_product_attention(
         attn_mask = cast(attn_mask, dtype)
     _check_operands(query, key, value)
     p = check_probability("dropout_p", dropout_p)
-    scale = max(query.shape[-1], 1) ** -0.5 if scale is None else _checked_scale(scale)
+    scale = max(query.shape[-1], 1) ** -0.5 if scale is None else check_finite("scale", scale)
 
     leading, key_heads = _leading_shapes(query, key, value, enable_gqa)
     is_eager = not is_watched()

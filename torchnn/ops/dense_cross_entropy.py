@@ -26,6 +26,7 @@ from torchnn.core.options import DEFAULT_OPTIONS, LossOptions, loss_options
 from torchnn.core.run import run
 from torchnn.heads import driver, gradients, plan
 from torchnn.heads.class_shard import ClassShard
+from torchnn.heads.driver import Outcome
 from torchnn.ops.dense import dense
 from torchnn.ops.scale import scaled_layer
 from torchnn.ops.softmax_cross_entropy import (
@@ -42,8 +43,6 @@ from torchnn.ops.whole_layer import WholeLayer, unrounded_dense, without_ignored
 
 # The loss, the predictions, and the gradients of x, W and b.
 Results = Sequence[Any]
-# The loss and, if asked for, each row's likeliest class.
-Outcome = Tensor | tuple[Tensor, Tensor]
 
 
 class Head(NamedTuple):

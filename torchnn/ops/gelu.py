@@ -71,19 +71,21 @@ class GELUTanhFunction(Activation):
     forward_kernel, backward_kernel = gelu_tanh_forward, gelu_tanh_backward
 
 
-_FORMS: dict[str, type[Activation]] = {"none": GELUFunction, "tanh": GELUTanhFunction}
+FORMS: dict[str, type[Activation]] = {"none": GELUFunction, "tanh": GELUTanhFunction}
 
 
-def check_approximate(approximate: str) -> None:
-    if approximate not in ("none", "tanh"):
-        raise ValueError(f"approximate must be 'none' or 'tanh', got {approximate!r}")
+def checked_form(approximate: str) -> type[Activation]:
+    try:
+        return FORMS[approximate]
+    except (KeyError, TypeError):
+        raise ValueError(f"approximate must be 'none' or 'tanh', got {approximate!r}") from None
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """`input` times the normal distribution function of it, or the "tanh" form of that."""
-    check_approximate(approximate)
+    function = checked_form(approximate)
     if checks.are_alike(input):
-        return _FORMS[approximate].apply_directly(input)
+        return function.apply_directly(input)
     if not checks.is_irregular(input):
         checks.floating("input", input)
-    return activate(_FORMS[approximate], lambda x: T.gelu(x, approximate=approximate), input)
+    return activate(function, lambda x: T.gelu(x, approximate=approximate), input)

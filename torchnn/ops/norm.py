@@ -36,7 +36,7 @@ from torchnn.core.options import as_integer
 from torchnn.core.run import run
 from torchnn.ops.dropout import apply_dropout
 
-INVERSE_STD, MEAN, MEAN_REST, VARIANCE = range(4)
+INVERSE_STD, MEAN, VARIANCE = 0, 1, 3  # rows of the statistics
 NORMS: dict[str, type["NormFunction"]] = {}  # by kind
 
 # The key and the probability of a dropout after the activation. Only plain CPU tensors that nothing
@@ -342,8 +342,8 @@ def is_for_twin(input: object, *vectors: object) -> bool:
     """Exporters, nested and sharded tensors and per-sample weights know PyTorch's op by name."""
     if is_recording_for_export() or getattr(input, "is_nested", False):
         return True
-    tensors = [each for each in (input, *vectors) if not checks.is_irregular(each)]
-    return checks.is_distributed(*tensors) or any(map(checks.has_own_linear, tensors))
+    tensors = input, *vectors
+    return checks.is_distributed(*tensors) or any(map(checks.has_torch_function, tensors))
 
 
 def check_vectors(input: Tensor, shape: tuple[int, ...], **vectors: Tensor | None) -> None:

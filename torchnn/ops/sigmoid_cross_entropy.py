@@ -89,7 +89,7 @@ def sigmoid_cross_entropy_backward(
     return chained(grad, _times(weight, slopes), reduction, x)
 
 
-@kernel()
+@kernel()  # only the formula, but a kernel still refuses a tensor whose storage was freed
 def sigmoid_cross_entropy_target_backward(
     grad: Tensor,
     x: Tensor,

@@ -193,7 +193,7 @@ def softmax_cross_entropy_with_gradient(
 @kernel(cpu=_C.scale_gradient, has_triton=True)
 def scale_gradient(gradient: Tensor, grad: Tensor, may_overwrite: bool) -> Tensor:
     """An ignored row's gradient is zero, and stays so even if its upstream is NaN."""
-    return torch.where(gradient == 0, 0, gradient * (grad.unsqueeze(1) if grad.dim() else grad))
+    return torch.where(gradient == 0, 0, gradient * targets.reduce_backward(grad, "sum", 1))
 
 
 def loss_of_shard(
