@@ -191,6 +191,10 @@ def empty_loss(scores: Tensor, reduction: str) -> Tensor:
     return scores.new_empty(shape, dtype=COMPUTE_DTYPE[scores.dtype])
 
 
+# What a softmax loss's forward keeps for backward. Each level includes the one before.
+KEEP_NOTHING, KEEP_STATISTICS, KEEP_COPY = range(3)
+
+
 def empty_statistics(logits: Tensor) -> Tensor:
     """Room for what a softmax loss's kernel keeps for backward.
 

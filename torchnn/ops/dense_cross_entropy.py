@@ -24,14 +24,13 @@ from torchnn.core.internals import is_watched, wanted_grads
 from torchnn.core.kernel import Grads, Route, always, kernel
 from torchnn.core.options import DEFAULT_OPTIONS, LossOptions, loss_options
 from torchnn.core.run import run
+from torchnn.core.targets import KEEP_NOTHING, KEEP_STATISTICS
 from torchnn.heads import driver, gradients, plan
 from torchnn.heads.class_shard import ClassShard
 from torchnn.heads.driver import Outcome
 from torchnn.ops.dense import dense
 from torchnn.ops.scale import scaled_layer
 from torchnn.ops.softmax_cross_entropy import (
-    KEEP_NOTHING,
-    KEEP_STATISTICS,
     LossFormula,
     SoftmaxCrossEntropyFunction,
     checked_loss,

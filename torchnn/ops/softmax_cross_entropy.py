@@ -26,6 +26,7 @@ from torchnn.core.kernel import Grads, Route, add, always, kernel
 from torchnn.core.options import DEFAULT_OPTIONS, LossOptions, loss_options
 from torchnn.core.run import run
 from torchnn.core.target_weights import TargetWeights, weigh
+from torchnn.core.targets import KEEP_COPY, KEEP_NOTHING, KEEP_STATISTICS
 from torchnn.heads.class_shard import ClassShard
 from torchnn.ops.scale import scaled
 from torchnn.ops.softmax import log_softmax
@@ -83,8 +84,6 @@ class LossFormula:
 
 # ---- The kernels. `shard` is the first class and the total, if the logits hold only some classes.
 
-# What forward keeps for backward. Each level includes the one before.
-KEEP_NOTHING, KEEP_STATISTICS, KEEP_COPY = range(3)
 # The loss, the statistics, and the copy of the logits.
 Results = tuple[Tensor, Tensor | None, Tensor | None]
 
