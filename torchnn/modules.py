@@ -280,7 +280,11 @@ class _SoftmaxLoss(nn.Module):
         self.softcap, self.z_loss = softcap, z_loss
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """The first format lacks these options. As class attributes they would hide a parameter."""
+        """Fills in the options that older pickles lack.
+
+        Class attributes cannot be the defaults: one would hide a `logit_scale` that is a Parameter,
+        which `nn.Module` looks up last.
+        """
         super().__setstate__(state)
         for name, default in ("logit_scale", 1.0), ("softcap", None), ("z_loss", 0.0):
             if not hasattr(self, name):

@@ -45,7 +45,8 @@ def _ends_in_dropout(stage: Stage) -> bool:
 def _can_fuse_dropout(layer: nn.Dropout) -> bool:
     if not (type(layer.p) in (float, int) and 0 <= layer.p <= 1):
         return False
-    # The twin's own mask is the only one that it draws on every route.
+    # Reentrant checkpointing runs a layer twice, and one pass might not be fused. An `nn.Dropout`
+    # would then draw our mask in one and PyTorch's in the other, so there it is never fused.
     return not (layer.training and type(layer) is nn.Dropout and is_inside_function())
 
 

@@ -8,7 +8,8 @@ from torch import nn
 
 from torchnn.core.extension import _C
 
-# Dicts that have no bearing on a call, or only beside another that is noted. They are half of all.
+# Half of the dicts in a module or an optimizer need no comparing. Those of `state_dict` hooks and
+# `defaults` do not affect a step, and a hook's flags change only along with the dict of hooks.
 _IDLE = re.compile("state_dict|with_kwargs|always_called|defaults")
 
 
