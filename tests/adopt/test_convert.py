@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 import torch
-from adoption import assert_same, is_ours, mlp
+from adoption import assert_same, is_ours, mlp, unchanged
 from judge import leaf, needs_linear_loss
 from torch import nn
 from torch.nn.utils import prune
@@ -94,6 +94,17 @@ def test_ours_runs_until_reverted(always_pays, make, rest):
     for _ in range(2):
         assert revert(model) is model and not is_ours(model(x, *rest))
         assert attributes(model) == before and b"torchnn" not in pickle.dumps(model)
+
+
+@pytest.mark.parametrize("then", [unchanged, convert, revert])
+def test_a_shallow_copy_has_its_own_settings(either_route, then):
+    original, x = convert(nn.LeakyReLU(0.5)), -torch.ones(3)
+    copied = copy.copy(original)
+    copied.negative_slope = 0.25
+    then(original)
+    for pair in (original, copied), copy.deepcopy((original, copied)):
+        assert [layer(x)[0].item() for layer in pair] == [-0.5, -0.25]
+    assert copy.deepcopy(copied)(x)[0].item() == -0.25
 
 
 @every_kind

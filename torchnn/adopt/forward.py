@@ -8,10 +8,10 @@ from functools import lru_cache
 from inspect import signature
 from types import MethodType
 
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from torchnn.adopt import attention
+from torchnn.adopt import attention, rules
 from torchnn.adopt.blocks import block
 from torchnn.adopt.head import OUTPUT_LAYERS, output_layer
 from torchnn.adopt.probe import is_setting
@@ -35,9 +35,14 @@ def _make_forward(
         if is_dynamo_compiling():
             return run(self, self.module(), args, kwargs)
         # A shallow copy of the module shares its Conversion, but has attributes of its own.
-        module = internals.module_called_from(sys._getframe(1))
-        if module is None or not self.serves(module):
-            module = self.module()
+        module = self.uncopied_owner()
+        if module is None:
+            caller = internals.module_called_from(sys._getframe(1))
+            module = caller if caller is not None and self.serves(caller) else self.module()
+        # A small call is declined here, in as few steps as can be.
+        is_small = fewest and args and type(args[0]) is Tensor and args[0].numel() < fewest
+        if is_small and not rules.ALWAYS_PAYS:
+            return type(module).forward(module, *args, **kwargs)
         if internals.has_function_mode() and attention.is_listening():
             with attention.not_listening():
                 return run(self, module, args, kwargs)
@@ -107,6 +112,15 @@ class Binding(ABC):
     def module(self) -> nn.Module:
         module = self.owner()
         return self.spare if module is None else module
+
+    def uncopied_owner(self) -> nn.Module | None:
+        """The module, unless it may have a shallow copy. This is faster than finding the caller."""
+        module = self.owner()
+        state = {} if module is None else vars(module)
+        # A copy holds this method too. Otherwise only the dict and this call refer to it.
+        is_unshared = sys.getrefcount(state.get(internals.REPLICATE)) == 2
+        is_mine = is_unshared and getattr(state[internals.REPLICATE], "__self__", None) is self
+        return module if is_mine else None
 
     def serves(self, module: nn.Module) -> bool:
         """Whether this is the module that it was made for, or a shallow copy of that."""

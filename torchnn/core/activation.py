@@ -44,8 +44,7 @@ class _Activations(dict[str, "type[Activation] | BoundActivation"]):
         plain = self.get(stem)
         if not isinstance(plain, type):
             raise KeyError(name)
-        self[name] = bound = BoundActivation(plain, float(parameter))
-        return bound
+        return BoundActivation(plain, float(parameter))  # not kept, as a slope may change each step
 
 
 # By the names under which Sequential and the C++ products know them.
