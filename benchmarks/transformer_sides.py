@@ -31,10 +31,10 @@ def measure(name: str, side: str, args: argparse.Namespace) -> tuple[float, floa
     if not args.default_allocator:
         torchnn.keep_memory()
     if side == "library":
-        product.set_limits(product.limits | {torch.float32: product.SMALL_PRODUCT})
-    step = training(
-        name, shape_of(name, length_of(name, args)), "", side.replace("library", "module")
-    )
+        product.set_limits(product.limits | {args.dtype: product.SMALL_PRODUCT})
+    shape, variant = shape_of(name, length_of(name, args)), "half padding" * args.padded
+    peer = side.replace("library", "module")
+    step = training(name, shape, variant, peer, args.dtype is torch.bfloat16)
     seconds, faults = [], []
     for _ in range(DISCARDED_STEPS + args.steps):
         start, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_minflt
@@ -51,17 +51,21 @@ def main() -> None:
     parser.add_argument("--sides", nargs="+", default=SIDES, choices=SIDES)
     parser.add_argument("--steps", type=int, default=3, help="how many are timed")
     parser.add_argument("--default-allocator", action="store_true", help="no keep_memory()")
+    parser.add_argument("--autocast", action="store_true", help="to bfloat16")
+    parser.add_argument("--padded", action="store_true", help="about half of each batch")
     args = parser.parse_args()
+    args.dtype = torch.bfloat16 if args.autocast else torch.float32
 
-    rows, peak = [], product_peak("cpu", torch.float32)
+    rows, peak = [], product_peak("cpu", args.dtype)
     for name in filter(lambda name: args.match in name, WEIGHTS):
         length = length_of(name, args)
         label = f"{short(name)}, {length:,} tokens a sequence"
         for side in args.sides:
             with ProcessPoolExecutor(1, get_context("spawn")) as process:
                 seconds, faults = process.submit(measure, name, side, args).result()
-            share = flops_of(name, length) / seconds / peak
-            rows.append([label, side, f"{seconds:.2f} s", f"{share:.0%}", f"{faults:,.0f}"])
+            # Padding makes an unknown part of the work needless.
+            share = "" if args.padded else f"{flops_of(name, length) / seconds / peak:.0%}"
+            rows.append([label, side, f"{seconds:.2f} s", share, f"{faults:,.0f}"])
     header = ["", "side", "step", "of peak", "page faults"]
     print(f"{hardware('cpu')}, peak {peak / 1e9:.0f} GFLOP/s", markdown(header, rows), sep="\n\n")
 

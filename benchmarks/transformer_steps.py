@@ -89,7 +89,9 @@ def tokens_of(*shape: int) -> Tensor:
     return torch.randint(30_000, shape, generator=torch.Generator().manual_seed(0))
 
 
-def training(name: str, shape: tuple[int, int], variant: str, peer: str) -> Step:
+def training(
+    name: str, shape: tuple[int, int], variant: str, peer: str, autocasts: bool = False
+) -> Step:
     """The ordinary loop, which holds the model's outputs until the step is over."""
     model, tokens = load(name, peer == "module", variant == "LoRA").train(), tokens_of(*shape)
     labels, mask = tokens, None
@@ -104,7 +106,8 @@ def training(name: str, shape: tuple[int, int], variant: str, peer: str) -> Step
 
     def step() -> list[Tensor]:
         optimizer.zero_grad()
-        outputs = forward(tokens, attention_mask=mask, labels=labels)
+        with torch.autocast("cpu", torch.bfloat16, autocasts):
+            outputs = forward(tokens, attention_mask=mask, labels=labels)
         outputs.loss.backward()
         optimizer.step()
         return [outputs.loss]
@@ -125,7 +128,7 @@ def peers(build: Callable[[str], Step], *names: str) -> Callable[[], dict[str, C
 
 
 def shape_of(name: str, length: int) -> tuple[int, int]:
-    return (2048 if name == DISTILBERT else 1024) // length, length
+    return max(1, (2048 if name == DISTILBERT else 1024) // length), length
 
 
 def flops_of(name: str, length: int, variant: str = "") -> int:
@@ -134,8 +137,8 @@ def flops_of(name: str, length: int, variant: str = "") -> int:
     return 2 * prod(shape_of(name, length)) * multiply_adds
 
 
-def training_case(name: str, variant: str = "", length: int = 128) -> Case:
-    shape = shape_of(name, length)
+def training_case(name: str, variant: str = "") -> Case:
+    _, length = shape = shape_of(name, 128)
     return Case(
         ", ".join(filter(None, [short(name), variant, f"{shape[0]} × {length:,}"])),
         peers(partial(training, name, shape, variant), "compiled"),
@@ -152,7 +155,6 @@ def suites() -> dict[str, list[Case]]:
         "steps-transformers": [training_case(name) for name in pretrained]
         + [training_case(name, "LoRA") for name in language_models],
         "steps-padded": [training_case(name, "half padding") for name in pretrained],
-        "steps-long": [training_case(name, length=1024) for name in language_models],
         "generate": [
             Case(f"{short(name)}, batch {batch}", peers(partial(generation, name, batch)))
             for name in language_models
