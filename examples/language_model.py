@@ -4,12 +4,12 @@ Run it again with --stock to compare speed and peak memory.
 """
 
 import argparse
-import resource
 import statistics
 import sys
 import time
 from pathlib import Path
 
+import psutil
 import torch
 from tqdm import trange
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -25,6 +25,15 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         where = f"byte {error.object[error.start]:#x} at offset {error.start}"
         raise SystemExit(f"{path} is not UTF-8: {where}. Convert it, as with iconv.") from None
+
+
+def peak_memory() -> int:
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def main() -> None:
@@ -68,12 +77,10 @@ def main() -> None:
         model.save_pretrained(args.save)
         tokenizer.save_pretrained(args.save)
 
-    unit = 1 if sys.platform == "darwin" else 1024
-    peak = unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     speed = args.batch * args.length / statistics.median(seconds)
     print(
         f"loss {losses[0]:.3f} to {losses[-1]:.3f}, {speed:,.0f} tokens a second, "
-        f"peak memory {peak / 1e6:,.0f} MB"
+        f"peak memory {peak_memory() / 1e6:,.0f} MB"
     )
 
 

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import warnings
 import weakref
 from functools import partial
 
@@ -99,12 +100,31 @@ def test_ours_runs_until_reverted(always_pays, make, rest):
 @pytest.mark.parametrize("then", [unchanged, convert, revert])
 def test_a_shallow_copy_has_its_own_settings(either_route, then):
     original, x = convert(nn.LeakyReLU(0.5)), -torch.ones(3)
+    assert original.forward.__self__.uncopied_owner() is original
     copied = copy.copy(original)
     copied.negative_slope = 0.25
     then(original)
     for pair in (original, copied), copy.deepcopy((original, copied)):
         assert [layer(x)[0].item() for layer in pair] == [-0.5, -0.25]
     assert copy.deepcopy(copied)(x)[0].item() == -0.25
+
+
+def test_a_module_that_shares_anothers_dict_runs_its_own_forward(either_route):
+    class Doubled(nn.Linear):
+        def __init__(self, layer):
+            self.__dict__ = layer.__dict__
+
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    assert_same(lambda convert: Doubled(layer := convert(nn.Linear(4, 4)))(layer.bias))
+
+
+def test_a_tracer_is_not_shown_our_thresholds():
+    model, x = convert(nn.Sequential(nn.Linear(4, 4), nn.ReLU())), leaf(6, 4)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", torch.jit.TracerWarning)
+        torch.testing.assert_close(torch.jit.trace(model, x)(x), model(x))
 
 
 @every_kind

@@ -1,6 +1,7 @@
 """`convert` takes the rotary embedding that an attention module calls, if it computes ours."""
 
 import sys
+import warnings
 from copy import deepcopy
 from functools import wraps
 from types import MethodType
@@ -64,22 +65,33 @@ def test_a_module_of_ones_own(learns_angles, calls):
     original = embed
     run(Attention, learns_angles=learns_angles)
     assert len(calls) == (0 if learns_angles else 4)
-    assert embed is original
+    assert embed is original and "rotary" in torchnn.explain(torchnn.convert(Attention()))
 
 
 def test_under_a_decorator(calls):
     seen = []
 
     def counted(function):
+        function.calls = 0
+
         @wraps(function)
         def wrapper(*args, note="called"):
             seen.append(note)
+            function.calls += 1
             return function(*args)
 
         return wrapper
 
     run(type("Decorated", (Attention,), {"forward": counted(counted(Attention.forward))}))
     assert len(calls) == 4 and seen == ["called"] * 4
+
+
+def test_a_class_that_is_given_another_forward(calls):
+    kind = type("Changing", (Attention,), {"forward": Attention.forward})
+    run(kind)
+    kind.forward = torch.enable_grad()(kind.forward)
+    run(kind)
+    assert len(calls) == 8
 
 
 plain, noted = embed, []
@@ -101,12 +113,18 @@ def stops_gradient(q, k, cos, sin):
     return plain(q, k.detach(), cos, sin)
 
 
+def grows_with_length(q, k, cos, sin):
+    return plain(q * (2 if q.shape[2] > 4 else 1), k, cos, sin)
+
+
 def keeps_notes(q, k, cos, sin):
     noted.append(len(q))
     return plain(q, k, cos, sin)
 
 
-@pytest.mark.parametrize("other", [clamped, backwards, leaves_keys, stops_gradient, keeps_notes])
+@pytest.mark.parametrize(
+    "other", [clamped, grows_with_length, backwards, leaves_keys, stops_gradient, keeps_notes]
+)
 def test_another_function_runs_as_it_is(other, calls, monkeypatch):
     run(Attention)
     calls.clear(), noted.clear()
@@ -122,12 +140,12 @@ def test_a_helper_that_is_replaced_later(calls, monkeypatch):
     assert len(calls) == 4
 
 
-steps, factor = 0, None
+steps, factors = 0, (1.0,)
 
 
 def set_factor():
-    global factor
-    factor = 2.0
+    global factors
+    factors = (2.0,)
 
 
 class Counting(Attention):
@@ -142,19 +160,61 @@ class Lazy(Attention):
     def forward(self, x):
         set_factor()
         self.q, k = embed(*self.heads(x)[:2], self.angles.cos(), self.angles.sin())
-        return F.scaled_dot_product_attention(self.q, k, k, scale=factor)
+        return F.scaled_dot_product_attention(self.q, k, k, scale=factors[0])
 
 
-def test_global_variables_stay_shared(monkeypatch):
+def test_global_variables_stay_shared(calls, monkeypatch):
     before = steps
     run(Counting)
     assert steps == before + 2
 
     def program(convert):
-        monkeypatch.setattr(THIS, "factor", None)
+        monkeypatch.setattr(THIS, "factors", (1.0,))
         return convert(Lazy())(torch.randn(3, 5, 8))
 
     assert_same(program)
+    assert len(calls) == 2  # Lazy's
+
+
+class Noisy(Attention):
+    def forward(self, x):
+        warnings.warn("once is enough", stacklevel=1)
+        q, k = embed(*self.heads(x)[:2], self.angles.cos(), self.angles.sin())
+        return F.scaled_dot_product_attention(q, k, k)
+
+
+def test_a_warning_is_given_once(calls):
+    model = torchnn.convert(Noisy())
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("default")
+        for _ in range(3):
+            model(torch.randn(3, 5, 8))
+    assert (len(seen), len(calls)) == (1, 6)
+
+
+def test_a_compiled_forward_is_left_to_the_compiler():
+    compiled = torch.compile(Attention.forward, backend="eager")
+    for _ in range(2):
+        run(type("Compiled", (Attention,), {"forward": compiled}))
+
+
+class SharedKey(Attention):
+    def forward(self, x):
+        q, k, v = self.heads(x)
+        q, self.q = embed(q, k[:, :1].expand_as(q), self.angles.cos(), self.angles.sin())
+        return F.scaled_dot_product_attention(q, self.q, v)
+
+
+def test_an_expanded_key_keeps_its_layout():
+    run(SharedKey)
+
+
+def test_half_precision_hides_no_small_difference(calls, monkeypatch):
+    model, x = torchnn.convert(Attention().bfloat16()), torch.randn(3, 5, 8).bfloat16()
+    model(x)
+    monkeypatch.setattr(THIS, "embed", lambda q, k, cos, sin: plain(q, k, cos * 1.01, sin * 1.01))
+    model(x)
+    assert len(calls) == 2
 
 
 @pytest.mark.filterwarnings("ignore")

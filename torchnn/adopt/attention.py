@@ -21,7 +21,13 @@ from torchnn import functional as F
 from torchnn.adopt import rotary, rules
 from torchnn.core import checks, product
 from torchnn.core.autocast import autocast_dtype
-from torchnn.core.internals import is_inside_function, members, top_function_mode, weight_and_bias
+from torchnn.core.internals import (
+    is_compiled_function,
+    is_inside_function,
+    members,
+    top_function_mode,
+    weight_and_bias,
+)
 from torchnn.core.observers import is_observed
 from torchnn.ops.attention import TWIN
 
@@ -136,9 +142,15 @@ def _rotate(function: FunctionType, /, *args: object, **kwargs: object) -> objec
     return function(*args, **kwargs) if result is NotImplemented else result
 
 
+def may_rotate(module: nn.Module) -> bool:
+    return rotary.redirected(type(module).forward, module, _rotate) is not type(module).forward
+
+
 def attending(module: nn.Module, /, *args: object, **kwargs: object) -> object:
     hidden = args[0] if args else kwargs.get("hidden_states")
     if is_dynamo_compiling() or not _is_large_enough(hidden, -2) or uses_other_attention(module):
+        return NotImplemented
+    if is_compiled_function(type(module).forward):
         return NotImplemented
     forward = rotary.redirected(type(module).forward, module, _rotate)
     with Listener():

@@ -1,5 +1,6 @@
 """The rule for modules from other libraries, which probes recognise by what they compute."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from torchnn.adopt.layer_probe import (
     recognise_layer,
 )
 from torchnn.adopt.mlp_probe import DENSE, DROPOUT, IDENTITY, MLPForm, Role, recognise_mlp
-from torchnn.adopt.probe import describe, is_foreign, probed_shape
+from torchnn.adopt.probe import LARGEST_PROBED_SIZE, describe, is_foreign
 from torchnn.core import checks
 from torchnn.core.activation import ACTIVATIONS
 from torchnn.core.autocast import autocast_dtype, cast
@@ -56,12 +57,17 @@ class Layer(NamedTuple):
 # ---- Recognition.
 
 
+@lru_cache(1024)
+def _probed_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return *[min(size, LARGEST_PROBED_SIZE) for size in shape[:-1]], shape[-1]
+
+
 def _layer_form(
     module: nn.Module, shape: tuple[int, ...], dtype: torch.dtype, autocast: torch.dtype | None
 ) -> tuple[LayerForm, torch.dtype] | None:
     parameters, buffers, _ = members(module)
     specs = [(name, p if p is None else (p.shape, p.dtype)) for name, p in parameters.items()]
-    call = Call(probed_shape(shape), dtype, autocast, tuple(specs), tuple(buffers))
+    call = Call(_probed_shape(shape), dtype, autocast, tuple(specs), tuple(buffers))
     return recognise_layer(describe(module), call)
 
 

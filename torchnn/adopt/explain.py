@@ -87,7 +87,8 @@ def _outcome_for_attention(module: nn.Module) -> str:
     if attention.uses_other_attention(module):
         return 'left: its attn_implementation is not "sdpa"'
     when = ", with need_weights=False" * (type(module) is nn.MultiheadAttention)
-    return f"sped up: its attention, for large batches or long sequences{when}"
+    what = "its attention" + " and a rotary embedding like Llama's" * attention.may_rotate(module)
+    return f"sped up: {what}, for large batches or long sequences{when}"
 
 
 def _outcome_for_block(module: nn.Module) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from inspect import signature
 from types import MethodType
+from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
@@ -40,8 +41,8 @@ def _make_forward(
             caller = internals.module_called_from(sys._getframe(1))
             module = caller if caller is not None and self.serves(caller) else self.module()
         # A small call is declined here, in as few steps as can be.
-        is_small = fewest and args and type(args[0]) is Tensor and args[0].numel() < fewest
-        if is_small and not rules.ALWAYS_PAYS:
+        size = args[0].numel() if fewest and args and type(args[0]) is Tensor else None
+        if type(size) is int and size < fewest and not rules.ALWAYS_PAYS:  # a tracer's is a tensor
             return type(module).forward(module, *args, **kwargs)
         if internals.has_function_mode() and attention.is_listening():
             with attention.not_listening():
@@ -58,9 +59,9 @@ def _make_forward(
             type(module) is kind
             and kind.forward is original
             and (takes_anything or (len(args) == len(names) and not kwargs))
-            and (not fewest or is_large_enough(args[0], fewest))
             and not any(binding.backward_hooks)
             and not is_observed()
+            and (not fewest or is_large_enough(args[0], fewest))
         ):
             result = rule(module, *args, **kwargs)
             if result is not NotImplemented:
@@ -75,7 +76,15 @@ _FORWARDS = {kind: _make_forward(kind, rule, FEWEST.get(kind, 0)) for kind, rule
 _HEAD_FORWARDS: dict[type, Callable[..., object]] = {
     kind: _make_forward(kind, output_layer) for kind in OUTPUT_LAYERS
 }
-_block_forward = lru_cache(256)(_make_forward)
+
+
+@lru_cache(256)
+def _cached_forward(kind: type, own_forward: object, *options: Any) -> Callable[..., object]:
+    return _make_forward(kind, *options)
+
+
+def _block_forward(kind: Any, *options: object) -> Callable[..., object]:
+    return _cached_forward(kind, kind.forward, *options)  # a class may be given another forward
 
 
 class Binding(ABC):
@@ -115,12 +124,14 @@ class Binding(ABC):
 
     def uncopied_owner(self) -> nn.Module | None:
         """The module, unless it may have a shallow copy. This is faster than finding the caller."""
-        module = self.owner()
-        state = {} if module is None else vars(module)
-        # A copy holds this method too. Otherwise only the dict and this call refer to it.
-        is_unshared = sys.getrefcount(state.get(internals.REPLICATE)) == 2
-        is_mine = is_unshared and getattr(state[internals.REPLICATE], "__self__", None) is self
-        return module if is_mine else None
+        if (module := self.owner()) is None:
+            return None
+        # A copy refers to the module's dict, or to this method in it. Without one, each has two
+        # references: its holder's and the argument's.
+        name = internals.REPLICATE
+        if sys.getrefcount(vars(module)) != 2 or sys.getrefcount(vars(module).get(name)) != 2:
+            return None
+        return module if getattr(vars(module)[name], "__self__", None) is self else None
 
     def serves(self, module: nn.Module) -> bool:
         """Whether this is the module that it was made for, or a shallow copy of that."""
@@ -153,9 +164,8 @@ class AttentionConversion(Binding, internals.EquivalentForward):
 
     def function(self) -> Callable[..., object]:
         is_multihead = self.kind is nn.MultiheadAttention
-        return _block_forward(
-            self.kind, attention.multihead if is_multihead else attention.attending
-        )
+        rule = attention.multihead if is_multihead else attention.attending
+        return _block_forward(self.kind, rule)
 
 
 class HeadConversion(Binding):

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchnn.adopt.probe import OPAQUE, Description, Operations, Unrecognised, call_stand_in
+from torchnn.adopt.probe import OPAQUE, Description, Operations, Unrecognised, agree, call_stand_in
 from torchnn.core.activation import ACTIVATIONS
 from torchnn.core.dtypes import COMPUTE_DTYPE
 
@@ -143,11 +143,9 @@ class _Probe:
             x = scale * self.random(self.call.shape)
             leaves = [tensor.requires_grad_() for tensor in (x, *parameters.values())]
             got, expected = self.run(type(form), x, parameters)[0], form.formula(x, parameters)
-            if got.shape != expected.shape or not got.is_contiguous():
-                return False
-            upstream = self.random(got.shape)
-            results = [(y, *torch.autograd.grad(y, leaves, upstream)) for y in (got, expected)]
-            if not all((a - b).norm() <= tolerance * b.norm() for a, b in zip(*results)):
+            if not (
+                got.is_contiguous() and agree(got, expected, leaves, tolerance, self.generator)
+            ):
                 return False
         return True
 

@@ -7,7 +7,7 @@ the probe's finding can be cached, and holds for as long as the description stay
 import dis
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import NamedTuple, NoReturn, TypeVar, cast
 
@@ -90,11 +90,6 @@ def describe(module: nn.Module) -> Description:
     )
 
 
-@lru_cache(1024)
-def probed_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return *[min(size, LARGEST_PROBED_SIZE) for size in shape[:-1]], shape[-1]
-
-
 def is_foreign(module: nn.Module) -> bool:
     """Whether its `forward` is a Python function from neither PyTorch nor torchnn."""
     forward = inspect.getattr_static(type(module), "forward")
@@ -102,11 +97,11 @@ def is_foreign(module: nn.Module) -> bool:
     return is_function and str(forward.__module__).partition(".")[0] not in ("torch", "torchnn")
 
 
-def instructions(code: CodeType) -> Iterator[dis.Instruction]:
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
     yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from instructions(constant)
+            yield from _instructions(constant)
 
 
 def _is_pure(value: object, module: Description, seen: set[int]) -> bool:
@@ -124,7 +119,7 @@ def _is_pure(value: object, module: Description, seen: set[int]) -> bool:
         return isinstance(value, type) and value in module.kind.__mro__
     seen.add(id(value))
     used = [cell.cell_contents for cell in value.__closure__ or ()]
-    for step in instructions(value.__code__):
+    for step in _instructions(value.__code__):
         imports_other = step.opname == "IMPORT_NAME" and step.argval not in _PURE_PACKAGES
         if imports_other or step.opname in ("STORE_GLOBAL", "STORE_ATTR") or step.argval == "print":
             return False
@@ -140,7 +135,7 @@ def _is_pure(value: object, module: Description, seen: set[int]) -> bool:
 
 
 def is_pure(function: FunctionType) -> bool:
-    """The same for a function that belongs to no module."""
+    """Whether a function that belongs to no module uses no outside state or chance."""
     return _is_pure(function, Description(object, (), ()), set())
 
 
@@ -170,6 +165,21 @@ class Operations(TorchFunctionMode):
                 raise Unrecognised
             self.names.append(name)
         return func(*args, **(kwargs or {}))
+
+
+def agree(
+    got: Tensor,
+    expected: Tensor,
+    leaves: Sequence[Tensor],
+    tolerance: float,
+    generator: torch.Generator,
+) -> bool:
+    """In shape and value, and in the gradients that a random upstream gives the leaves."""
+    if got.shape != expected.shape:
+        return False
+    upstream = torch.empty_like(got).normal_(generator=generator)
+    results = [(y, *torch.autograd.grad(y, leaves, upstream)) for y in (got, expected)]
+    return all((a - b).norm() <= tolerance * b.norm() for a, b in zip(*results))
 
 
 def call_stand_in(

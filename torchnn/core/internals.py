@@ -280,6 +280,14 @@ def is_customized(module: nn.Module) -> bool:
         return True
 
 
+def is_compiled_function(function: object) -> bool:
+    """Whether `torch.compile` has wrapped it. If the mark is renamed, the wrapper's file tells."""
+    code = getattr(function, "__code__", None)
+    return hasattr(function, "_torchdynamo_orig_callable") or "_dynamo" in str(
+        code and code.co_filename
+    )
+
+
 def backward_hooks(module: nn.Module) -> dict[int, object]:
     """The module's own dict of them, which every shallow copy of the module shares."""
     return vars(module).get("_backward_hooks", {0: "unknown"})
