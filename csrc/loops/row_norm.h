@@ -68,6 +68,7 @@ struct RowNorm {
     for (Index r = 0; r < slab.rows; ++r) {
       const Normalizer normalize(statistics, slab.row + r);
       for (Index c = 0; c < slab.cols; c += kLanes) {
+        __builtin_prefetch(x.at(r + slab.rows, c));  // the next slab, while nothing else is read
         const Vec n = normalize(load(x.at(r, c)));
         z.put(r, c, n * load(parameters.at(0, c)) + load(parameters.at(1, c)));
       }
@@ -102,6 +103,7 @@ struct RowNorm {
                                                 const RaggedTile dx) {
     const Normalizer normalize[] = {{statistics, slab.row + first + kRow}...};
     const auto terms = [&](Index i, Index c) {
+      __builtin_prefetch(dx.at(first + i, c), 1);  // so that the pass that writes it does not wait
       const Vec h = load_streaming(g.at(first + i, c)) * load(weight + c);
       return TwoVecs{h, h * normalize[i](load_streaming(x.at(first + i, c)))};
     };

@@ -120,6 +120,26 @@ def test_a_module_that_shares_anothers_dict_runs_its_own_forward(either_route):
     assert_same(lambda convert: Doubled(layer := convert(nn.Linear(4, 4)))(layer.bias))
 
 
+def test_a_column_major_input_gets_a_column_major_gradient(either_route):
+    def program(convert):
+        x = leaf(4, 6).t()
+        [grad] = torch.autograd.grad(convert(nn.Linear(4, 3))(x).sin().sum(), x)
+        return grad, grad.stride()
+
+    assert_same(program)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_loss_of_operands_with_different_strides(always_pays, reduction):
+    def program(convert):
+        x = leaf(4, 6).t()
+        loss = convert(nn.MSELoss(reduction=reduction))(x, torch.randn(6, 4))
+        assert is_ours(loss) == (convert is not unchanged and reduction == "mean")
+        return loss, loss.stride(), torch.autograd.grad(loss.sum(), x)
+
+    assert_same(program)
+
+
 def test_a_tracer_is_not_shown_our_thresholds():
     model, x = convert(nn.Sequential(nn.Linear(4, 4), nn.ReLU())), leaf(6, 4)
     with warnings.catch_warnings():

@@ -53,6 +53,7 @@ FEWEST: dict[type, int] = {
 }
 FEWEST_FOR_OTHER_ACTIVATIONS = 1 << 18
 FEWEST_FOR_EVALUATING_BATCH_NORM = 1 << 19
+FEWEST_SAMPLES_FOR_FLOAT64_BATCH_NORM = 8
 # From this size glibc maps an embedding's gradient afresh on every step. We fill it with zeros
 # faster than PyTorch does, which pays where a batch touches few of the table's rows.
 FEWEST_BYTES_OF_TABLE, FEWEST_ENTRIES_PER_INDEX = 32 << 20, 4
@@ -109,6 +110,9 @@ def products_pay(x: Tensor, parameters: Sequence[Tensor | None]) -> bool:
 def linear(module: nn.Linear, input: Tensor) -> Tensor:
     layer = weight_and_bias(module)
     if not products_pay(input, layer):
+        return NotImplemented
+    # The twin writes a column-major input's gradient in that order, and ours would need a copy.
+    if input.ndim == 2 and input.requires_grad and _holds(input.stride(0) < input.stride(1)):
         return NotImplemented
     if checks.are_layers(input, *layer):
         return DenseFunction.apply_directly(foldable(input), *layer)
@@ -186,6 +190,9 @@ def batch_norm(module: nn.BatchNorm1d, input: Tensor) -> Tensor:
     is_faster = module.training or (
         input.dim() == 2 and is_large_enough(input, FEWEST_FOR_EVALUATING_BATCH_NORM)
     )
+    # It also takes one channel at a time, in cache. In float64 that wins for a few long samples.
+    if input.dtype is torch.float64 and input.dim() == 3 and not ALWAYS_PAYS:
+        is_faster = is_faster and _holds(input.shape[0] >= FEWEST_SAMPLES_FOR_FLOAT64_BATCH_NORM)
     return norm(module, input) if is_faster and input.dtype.itemsize > 2 else NotImplemented
 
 
@@ -194,9 +201,10 @@ def elementwise_loss(
 ) -> Tensor:
     if not (pays(input) and _is_ours(target)):
         return NotImplemented
-    first, second = ((t.dtype, t.shape, t.stride()) for t in (input, target))
-    if first != second:
+    if input.dtype is not target.dtype or input.shape != target.shape:
         return NotImplemented
+    if module.reduction == "none" and input.stride() != target.stride():
+        return NotImplemented  # the twin's result may be laid out like either
     try:
         return ours.forward(module, input, target)
     except (TypeError, ValueError):  # an option or a weight, which the twin may take
