@@ -15,6 +15,7 @@ from routes import take_route
 from torch import func
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import gradcheck, gradgradcheck
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.two_tensor import TwoTensor
@@ -275,6 +276,14 @@ def test_modules_copy_pickle_and_exchange_state(op):
         torch.testing.assert_close(module(*op.inputs), op.twin_module(*op.inputs))
 
 
+@pytest.fixture
+def attention_backends_restored():
+    """Attention's twin sets flags of the whole process, which threads restore out of order."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        yield
+
+
+@pytest.mark.usefixtures("attention_backends_restored")
 def test_python_threads(op):
     batches = [op.new_inputs(3000 + i) for i in range(8)]
 

@@ -34,7 +34,7 @@ from torchnn.heads.driver import Outcome
 from torchnn.norms import batch_state
 from torchnn.ops.batch_norm import batch_norm_1d
 from torchnn.ops.dense_cross_entropy import checked_head, head_of_logits, input_of_layer
-from torchnn.ops.gelu import FORMS, checked_form
+from torchnn.ops.gelu import checked_form
 from torchnn.ops.huber_error import check_delta
 from torchnn.ops.softmax_cross_entropy import checked_loss
 
@@ -135,8 +135,8 @@ class GELU(nn.GELU):
 
     @staticmethod
     def fuses_as(layer: nn.GELU) -> str:
-        form = layer.approximate
-        return FORMS[form].name if type(form) is str and form in FORMS else ""
+        form = layer.approximate  # Dynamo cannot read a Function's `name`, so they are spelt out
+        return "gelu" if form == "none" else "gelu_tanh" if form == "tanh" else ""
 
     def forward(self, input: Tensor) -> Tensor:
         return F.gelu(input, self.approximate)

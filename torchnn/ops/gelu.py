@@ -71,12 +71,12 @@ class GELUTanhFunction(Activation):
     forward_kernel, backward_kernel = gelu_tanh_forward, gelu_tanh_backward
 
 
-FORMS: dict[str, type[Activation]] = {"none": GELUFunction, "tanh": GELUTanhFunction}
+_FORMS: dict[str, type[Activation]] = {"none": GELUFunction, "tanh": GELUTanhFunction}
 
 
 def checked_form(approximate: str) -> type[Activation]:
     try:
-        return FORMS[approximate]
+        return _FORMS[approximate]
     except (KeyError, TypeError):
         raise ValueError(f"approximate must be 'none' or 'tanh', got {approximate!r}") from None
 
