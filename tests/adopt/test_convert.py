@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 import torch
 from adoption import assert_same, is_ours, mlp, unchanged
-from judge import leaf, needs_linear_loss
+from judge import leaf, needs_jit, needs_linear_loss
 from torch import nn
 from torch.nn.utils import prune
 
@@ -140,7 +140,7 @@ def test_a_loss_of_operands_with_different_strides(always_pays, reduction):
     assert_same(program)
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
+@needs_jit
 def test_a_tracer_is_not_shown_our_thresholds():
     model, x = convert(nn.Sequential(nn.Linear(4, 4), nn.ReLU())), leaf(6, 4)
     with warnings.catch_warnings():
