@@ -120,6 +120,11 @@ def test_a_module_that_shares_anothers_dict_runs_its_own_forward(either_route):
     assert_same(lambda convert: Doubled(layer := convert(nn.Linear(4, 4)))(layer.bias))
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_sparse_input_that_requires_grad(either_route):
+    assert_same(lambda convert: convert(nn.Linear(4, 3))(leaf(5, 4).to_sparse_csr()))
+
+
 def test_a_column_major_input_gets_a_column_major_gradient(either_route):
     def program(convert):
         x = leaf(4, 6).t()
