@@ -136,6 +136,19 @@ class ClassLoss {
       target_scale_[c] = weights ? scale * weights[c] : scale;
   }
 
+  // What `reduce` will return, from the labels alone.
+  double find_divisor() const {
+    if (operands_.reduction != Reduction::mean) return 1;
+    if (!has_labels_) return double(operands_.positions());
+    std::vector<Subtotal> subtotals(walk_.blocks());
+    walk_.each_block(1, denormals_, [&](const Block& block) {
+      Labels labels;
+      read_labels(block, labels);
+      subtotals[block.number] = {0, labels.divisor, labels.in_range};
+    });
+    return add_up(subtotals).divisor;
+  }
+
  protected:
   // Reduces what compute(span, labels, losses) gives for each block. Returns the divisor.
   template <class Compute>
@@ -160,19 +173,6 @@ class ClassLoss {
     if (operands_.reduction != Reduction::none)
       write_scalar(total.loss / total.divisor, losses_.first);
     return total.divisor;
-  }
-
-  // What `reduce` will return, from the labels alone.
-  double find_divisor() const {
-    if (operands_.reduction != Reduction::mean) return 1;
-    if (!has_labels_) return double(operands_.positions());
-    std::vector<Subtotal> subtotals(walk_.blocks());
-    walk_.each_block(1, denormals_, [&](const Block& block) {
-      Labels labels;
-      read_labels(block, labels);
-      subtotals[block.number] = {0, labels.divisor, labels.in_range};
-    });
-    return add_up(subtotals).divisor;
   }
 
   // The backward pass of `reduce`: calls compute(span, labels, upstream) for each block.

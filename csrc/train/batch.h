@@ -10,6 +10,8 @@ TORCHNN_BEGIN_KERNELS
 
 // Each part has gradients of its own, and reads all the weights. Both must fit a core's cache.
 constexpr Index kMostWeightsForParts = 1 << 16;
+// The parts of a larger batch would not stay in cache either.
+constexpr Index kMostInputsForParts = 1 << 24;
 // Each part packs the weights again and sends its gradients to another core. It takes this many
 // rows to make up for that with two parts, and twice as many with more.
 constexpr Index kFewestRowsInPart = 64;
@@ -24,7 +26,7 @@ inline Index count_parts(const std::vector<Layer>& layers, const View& x) {
     if (layer.measures_batch()) return 1;
     if (layer.kind == Kind::dense) weights += layer.weight.numel();
   }
-  if (weights > kMostWeightsForParts || x.numel() >= 1 << 24) return 1;
+  if (weights > kMostWeightsForParts || x.numel() >= kMostInputsForParts) return 1;
   const Index rows = x.shape[0], work = rows * weights;
   if (work < 2 * kFewestMultiplyAddsInPart) return 1;
   Index parts = 2;

@@ -42,23 +42,20 @@ class Criterion {
   // What the sum of a batch's losses is divided by, for scores of `width` columns. It is 0 if the
   // batch cannot be taken in parts. Throws for a bad label.
   double divisor(const View& target, Index width) const {
-    const bool is_mean = std::get<1>(options_) == "mean";
     if (!has_classes()) {
       const bool has_rows = weight_.ndim == 2 || pos_weight_.ndim == 2;
-      return has_rows ? 0 : is_mean ? double(target.numel()) : 1;
+      return has_rows ? 0 : std::get<1>(options_) == "mean" ? double(target.numel()) : 1;
     }
-    if (target.dtype != Dtype::int64) return is_mean ? double(target.shape[0]) : 1;
-    const Matrix labels = target.matrix(), weights = weight_.matrix();
-    const bool may_ignore = name_ == "softmax_cross_entropy";
-    const Index ignore_index = std::get<0>(options_);
-    const Index ignored = check_labels(labels, width, may_ignore ? ignore_index : 0);
-    if (!is_mean || !weights) return is_mean ? double(labels.cols - may_ignore * ignored) : 1;
-    double total = 0;
-    for (Index i = 0; i < labels.cols; ++i) {
-      const Index label = unaligned(labels.at<Index>(0, i));
-      if (label != ignore_index) total += unaligned(weights.at<Real>(0, label));
+    // The scores do not exist yet, and only their shape is read.
+    Real zero = 0;
+    const Index shape[] = {target.shape[0], width}, strides[] = {0, 0};
+    View scores = view_of(zero);
+    scores.ndim = 2, scores.shape = shape, scores.strides = strides;
+    const LossOperands operands(scores, target, weight_, options_, {});
+    if (target.dtype == Dtype::int64) {
+      operands.check_labels(name_ == "softmax_cross_entropy" ? operands.ignore_index : 0);
     }
-    return total;
+    return ClassLoss(operands, Denormals::keep).find_divisor();
   }
 
   Criterion summed() const {
