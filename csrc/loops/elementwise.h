@@ -223,7 +223,7 @@ struct MapLoops<Function, std::index_sequence<kOutput...>, std::index_sequence<k
       TORCHNN_PRAGMA(GCC unroll 2)
       for (Index col = 0; col <= last; col += kLanes) {
         const Results results{function(load_streaming(in[kInput] + col)...)};
-        (store(out[kOutput] + col, results[kOutput]), ...);
+        (store_streaming(out[kOutput] + col, results[kOutput]), ...);
       }
       if (is_ragged) (store(out[kOutput] + last, tail[kOutput]), ...);
     }

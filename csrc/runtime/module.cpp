@@ -3,6 +3,7 @@
 #include <string>
 
 #include "binding.h"
+#include "copies.h"
 #include "labels.h"
 #include "predicates.h"
 #include "processor.h"
@@ -117,6 +118,7 @@ PYBIND11_MODULE(_C, module) {
       fast_method<call_predicate<are_layers>>("are_layers"),
       fast_method<call_predicate<are_features>>("are_features"),
       fast_method<call_predicate<is_unchanged>>("is_unchanged"),
+      fast_method<call_predicate<is_uncopied>>("is_uncopied"),
       fast_method<call_check_labels>("check_labels"),
       {}};
   if (PyModule_AddFunctions(module.ptr(), methods) != 0) throw py::error_already_set();

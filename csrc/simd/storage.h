@@ -117,6 +117,14 @@ TORCHNN_INLINE Vec load_streaming(const T* from) {
   return load(from);
 }
 
+// A store for long sequential writes. Each cache line must be fetched before it is written, and the
+// hardware does that too late.
+template <class T>
+TORCHNN_INLINE void store_streaming(T* to, Vec v) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(to) + 1024), 1);
+  store(to, v);
+}
+
 // ---- Fewer than kLanes elements.
 
 // Fixed-size moves: a call to memcpy, or AVX2's masked store on AMD, costs several times as much.

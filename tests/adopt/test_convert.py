@@ -16,6 +16,8 @@ from torch.nn.utils import prune
 
 import torchnn
 from torchnn import convert, explain, revert
+from torchnn.core import internals
+from torchnn.core.extension import _C
 
 LABELS = torch.tensor([0, 2, 1, -100, 2, 0])
 # Each kind of module that `convert` takes, and what it needs beside an input of shape (6, 4).
@@ -100,8 +102,9 @@ def test_ours_runs_until_reverted(always_pays, make, rest):
 @pytest.mark.parametrize("then", [unchanged, convert, revert])
 def test_a_shallow_copy_has_its_own_settings(either_route, then):
     original, x = convert(nn.LeakyReLU(0.5)), -torch.ones(3)
-    assert original.forward.__self__.uncopied_owner() is original
+    assert _C.is_uncopied(original, internals.REPLICATE, original.forward.__self__)
     copied = copy.copy(original)
+    assert not _C.is_uncopied(original, internals.REPLICATE, original.forward.__self__)
     copied.negative_slope = 0.25
     then(original)
     for pair in (original, copied), copy.deepcopy((original, copied)):

@@ -18,6 +18,7 @@ from torchnn.adopt.head import OUTPUT_LAYERS, output_layer
 from torchnn.adopt.probe import is_setting
 from torchnn.adopt.rules import FEWEST, RULES, is_large_enough
 from torchnn.core import internals
+from torchnn.core.extension import _C
 from torchnn.core.observers import is_observed
 
 
@@ -36,8 +37,9 @@ def _make_forward(
         if is_dynamo_compiling():
             return run(self, self.module(), args, kwargs)
         # A shallow copy of the module shares its Conversion, but has attributes of its own.
-        module = self.uncopied_owner()
-        if module is None:
+        # Ruling one out is faster than finding the caller.
+        module = self.owner()
+        if module is None or not _C.is_uncopied(module, internals.REPLICATE, self):
             caller = internals.module_called_from(sys._getframe(1))
             module = caller if caller is not None and self.serves(caller) else self.module()
         # A small call is declined here, in as few steps as can be.
@@ -121,17 +123,6 @@ class Binding(ABC):
     def module(self) -> nn.Module:
         module = self.owner()
         return self.spare if module is None else module
-
-    def uncopied_owner(self) -> nn.Module | None:
-        """The module, unless it may have a shallow copy. This is faster than finding the caller."""
-        if (module := self.owner()) is None:
-            return None
-        # A copy refers to the module's dict, or to this method in it. Without one, each has two
-        # references: its holder's and the argument's.
-        name = internals.REPLICATE
-        if sys.getrefcount(vars(module)) != 2 or sys.getrefcount(vars(module).get(name)) != 2:
-            return None
-        return module if getattr(vars(module)[name], "__self__", None) is self else None
 
     def serves(self, module: nn.Module) -> bool:
         """Whether this is the module that it was made for, or a shallow copy of that."""

@@ -112,8 +112,8 @@ def linear(module: nn.Linear, input: Tensor) -> Tensor:
     if not products_pay(input, layer):
         return NotImplemented
     # The twin writes a column-major input's gradient in that order, and ours would need a copy.
-    is_matrix = input.ndim == 2 and input.requires_grad and not checks.is_irregular(input)
-    if is_matrix and _holds(input.stride(0) < input.stride(1)):
+    needs_matrix_grad = input.ndim == 2 and input.requires_grad and not checks.is_irregular(input)
+    if needs_matrix_grad and _holds(input.stride(0) < input.stride(1)):
         return NotImplemented
     if checks.are_layers(input, *layer):
         return DenseFunction.apply_directly(foldable(input), *layer)

@@ -282,10 +282,8 @@ def is_customized(module: nn.Module) -> bool:
 
 def is_compiled_function(function: object) -> bool:
     """Whether `torch.compile` has wrapped it. If the mark is renamed, the wrapper's file tells."""
-    code = getattr(function, "__code__", None)
-    return hasattr(function, "_torchdynamo_orig_callable") or "_dynamo" in str(
-        code and code.co_filename
-    )
+    file = getattr(getattr(function, "__code__", None), "co_filename", "")
+    return hasattr(function, "_torchdynamo_orig_callable") or "_dynamo" in file
 
 
 def backward_hooks(module: nn.Module) -> dict[int, object]:
