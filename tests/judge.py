@@ -165,7 +165,9 @@ class Jitter(TorchDispatchMode):
     """Moves every operand of every op by a random relative amount, as rounding would."""
 
     # These subtract inside, where no jitter would reach.
-    STEPS = get_decompositions([torch.ops.aten._log_softmax_backward_data])
+    STEPS = get_decompositions(
+        [torch.ops.aten._log_softmax, torch.ops.aten._log_softmax_backward_data]
+    )
 
     def __init__(self, seed, size):
         super().__init__()

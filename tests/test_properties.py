@@ -140,7 +140,9 @@ def test_sequential(data, activations):
         return x
 
     ours = partial(ops.SequentialFunction.apply, tuple(activations))
-    check(ours, oracle, *args, roundings=3, cancels=True)
+    # A loss scale, without which float16's hidden gradients underflow, as they do in PyTorch.
+    upstream = (64 * torch.randn(rows, width)).to(case.dtype)
+    check(ours, oracle, *args, upstream=upstream, roundings=3, cancels=True)
 
 
 @given(st.data())
