@@ -31,7 +31,7 @@ class Draw(random.Random):
 
     def scores(self, elements: int) -> tuple[int, ...]:
         classes = self.choice([2, self.size(2, 50), self.size(50, 5000), self.size(1e4, 1e6)])
-        if classes < 200 and self.random() < 0.3:
+        if 2 * classes < elements and self.random() < 0.3:
             inner = self.size(2, elements / classes)
             return max(1, elements // classes // inner), classes, inner
         return max(1, elements // classes), classes

@@ -277,8 +277,12 @@ struct Walk {
   Index classes, groups, positions, block_size, blocks_per_group;
 
   TORCHNN_NOINLINE explicit Walk(const Stack& stack) {
-    // Blocks are cut from the longer axis, unless the shorter one is long enough.
-    regroup = stack.first.rows < 16 && stack.count > stack.first.rows;
+    // Blocks are cut from the longer axis, unless the shorter one is long enough. With many classes
+    // it is once it fills most of a vector, as regrouped rows would be read with a stride.
+    const Matrix& group = stack.first;
+    const bool fills_lanes =
+        group.row_stride == 1 && group.rows > kLanes / 2 && group.cols >= kFewClasses;
+    regroup = group.rows < 16 && !fills_lanes && stack.count > group.rows;
     const Stack arranged = arrange(stack);
     const Matrix& matrix = arranged.first;
     classes = matrix.cols, groups = arranged.count, positions = matrix.rows;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../loops/normalizer.h"
+#include "../simd/sum.h"
 
 TORCHNN_BEGIN_KERNELS
 
@@ -16,8 +17,10 @@ class SmallGroups {
     };
     // With at most kFewStreams classes a Walk reads in place, and so wins from fewer positions on.
     const Index most_positions = first.cols <= kFewStreams ? kBlock / 2 - 1 : kBlock;
-    return kLanes <= first.rows && first.rows <= most_positions &&
-           first.rows * first.cols <= 8 * kTileSize &&
+    // Each vector of positions passes over the whole group, so with many that must fit the cache.
+    const bool has_cheap_passes =
+        first.rows <= 2 * kLanes || first.rows * first.cols <= 8 * kTileSize;
+    return kLanes <= first.rows && first.rows <= most_positions && has_cheap_passes &&
            std::all_of(operands.begin(), operands.end(), is_plain);
   }
 
@@ -56,13 +59,13 @@ class SmallGroups {
   // In short runs, to limit the rounding error.
   template <class Term>
   TORCHNN_INLINE static Vec sum_of(Index count, const Term& term) {
-    Vec total{};
+    CompensatedSum<Vec> sum;
     for (Index c = 0; c < count;) {
       Vec run{};
       for (const Index stop = std::min(count, c + 32); c < stop; ++c) run += term(c);
-      total += run;
+      sum.add(run);
     }
-    return total;
+    return sum.total;
   }
 
   // Calls function(place, scratch). place(stack) gives the Classes, and scratch has a Vec for each.

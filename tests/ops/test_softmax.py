@@ -37,7 +37,7 @@ def test_every_dim(device, shape, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("shape", [(700, 2, 16), (9, 75, 19), (2, 3, 300)], ids=str)
+@pytest.mark.parametrize("shape", [(700, 2, 16), (9, 75, 19), (2, 3, 300), (12, 3001, 11)], ids=str)
 def test_few_positions_after_the_classes(instruction_set, shape, dtype):
     x = torch.randn(shape, dtype=dtype)
     x[0, :-1, 0] = x[0, :, 1] = -INF
@@ -71,7 +71,7 @@ def test_denormal_outputs_are_kept(device, classes, dtype):
         assert_keeps_denormals(got, x[:, -1].double().exp())
 
 
-@pytest.mark.parametrize("shape", [(1, 2_000_000), (1, 500_000, 4)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 2_000_000), (1, 500_000, 4), (1, 500_000, 8)], ids=str)
 def test_long_sums_are_as_accurate_as_the_twins(instruction_set, shape):
     x = torch.zeros(shape)
     x[:, 0] = 1  # the other terms are equal, so their rounding errors all go one way

@@ -25,7 +25,7 @@ from torchnn.functional import softmax_cross_entropy
 
 # Between them: both directions of the lanes, every kind of tail, several windows, both threads.
 SHAPES = [(7,), (1, 1), (5, 3), (131, 10), (67, 33), (70, 101), (9, 256), (3, 9001)]
-SHAPES += [(2, 5, 3), (3, 21, 9, 8), (2, 150, 37), (40, 6, 2, 1, 2)]
+SHAPES += [(2, 5, 3), (3, 21, 9, 8), (2, 150, 37), (12, 70, 11), (40, 6, 2, 1, 2)]
 OPTIONS = [
     {},
     {"label_smoothing": 0.2},
