@@ -20,7 +20,8 @@ inline Tensor dropout(Tensor x, Tensor key, double p) {
       T* to = reinterpret_cast<T*>(y.data);
       const Index stop = std::min(end * kLanes, count);
       Index i = begin * kLanes;
-      for (; i + kLanes <= stop; i += kLanes) store_streaming(to + i, load_streaming(from + i) * mask(i));
+      for (; i + kLanes <= stop; i += kLanes)
+        store_streaming(to + i, load_streaming(from + i) * mask(i));
       if (i < stop) store_few(to + i, load_few(from + i, stop - i, x.end) * mask(i), stop - i);
     });
   });
