@@ -1,6 +1,6 @@
 """A transformer's training step, with each side in a process of its own (Linux only).
 
-"library" is the converted model with its large products left to torch, as on Intel's processors.
+"library" is the converted model with its large products left to torch, as on Arm.
 """
 
 import argparse

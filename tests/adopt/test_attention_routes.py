@@ -9,11 +9,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from adoption import assert_near, assert_same, trained
+from routes import limit_products
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import torchnn
+from torchnn.core.product import MEDIUM_PRODUCT, SMALL_PRODUCT
 from torchnn.ops.attention import attention_forward
 
 pytestmark = pytest.mark.usefixtures("always_pays")
@@ -55,6 +57,14 @@ def test_a_module_of_ones_own(options, is_ours, calls):
         return trained(model, torch.randn(3, 5, 8)), model.heads.stride()
 
     assert_same(program)
+    assert len(calls) == is_ours
+
+
+@pytest.mark.parametrize(("limit", "is_ours"), [(SMALL_PRODUCT, False), (MEDIUM_PRODUCT, True)])
+def test_it_is_taken_where_our_products_are_the_faster(limit, is_ours, calls, monkeypatch):
+    monkeypatch.setattr("torchnn.adopt.rules.ALWAYS_PAYS", False)
+    limit_products(limit)
+    assert_same(lambda convert: convert(SelfAttention())(torch.randn(2, 1024, 8)))
     assert len(calls) == is_ours
 
 

@@ -11,12 +11,14 @@ import pytest
 import torch
 from adoption import assert_same, is_ours, mlp, unchanged
 from judge import leaf, needs_jit, needs_linear_loss
+from routes import limit_products
 from torch import nn
 from torch.nn.utils import prune
 
 import torchnn
 from torchnn import convert, explain, revert
-from torchnn.core import internals
+from torchnn.adopt import rules
+from torchnn.core import internals, product
 from torchnn.core.extension import _C
 
 LABELS = torch.tensor([0, 2, 1, -100, 2, 0])
@@ -259,6 +261,20 @@ def test_converting_again_takes_in_new_modules(always_pays):
     model.append(nn.Linear(4, 4))
     assert [is_ours(layer(leaf(6, 4))) for layer in model] == [True, False]
     assert all(is_ours(layer(leaf(6, 4))) for layer in convert(model))
+
+
+def test_a_dtype_in_which_pytorch_is_as_fast_is_left_to_it(monkeypatch):
+    monkeypatch.setitem(rules.LEFT_DTYPES, nn.Tanh, (torch.float64,))
+    layer, size = convert(nn.Tanh()), rules.FEWEST[nn.Tanh]
+    assert is_ours(layer(leaf(size, dtype=torch.float32)))
+    assert not is_ours(layer(leaf(size, dtype=torch.float64)))
+    assert "unless in float64" in explain(layer)
+
+
+def test_medium_products_are_ours_from_two_rows():
+    limit_products(product.MEDIUM_PRODUCT)
+    layer = convert(nn.Linear(2048, 2048))
+    assert [is_ours(layer(torch.randn(rows, 2048))) for rows in (1, 2, 33)] == [False, True, False]
 
 
 def test_explain_has_a_row_for_each_kind_and_outcome(always_pays):

@@ -11,6 +11,7 @@ from torchnn import _C
 from torchnn.core.multiply import multiply
 from torchnn.core.product import (
     ANY_PRODUCT,
+    MEDIUM_PRODUCT,
     SMALL_PRODUCT,
     SMALL_PRODUCT_ON_APPLE,
     Processor,
@@ -113,7 +114,7 @@ def test_bits_do_not_depend_on_threads(instruction_set, monkeypatch, shape, dtyp
     torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
 
 
-ANY, SMALL, TINY = ANY_PRODUCT, SMALL_PRODUCT, SMALL_PRODUCT_ON_APPLE
+ANY, MEDIUM, SMALL, TINY = ANY_PRODUCT, MEDIUM_PRODUCT, SMALL_PRODUCT, SMALL_PRODUCT_ON_APPLE
 NATIVE_HALVES = {"has_bfloat16": True, "has_float16": True}
 # The largest product that is ours in float32 and float64, in bfloat16, and in float16.
 PROCESSORS = {
@@ -122,9 +123,9 @@ PROCESSORS = {
     "Piledriver": (Processor("default", is_amd=True), SMALL, ANY, ANY),
     "Nehalem": (Processor("default"), SMALL, ANY, ANY),
     "Alder Lake": (Processor("avx2"), SMALL, ANY, ANY),
-    "Ice Lake": (Processor("avx512"), SMALL, ANY, ANY),
-    "Cooper Lake": (Processor("avx512", has_bfloat16=True), SMALL, SMALL, ANY),
-    "Sapphire Rapids": (Processor("avx512", **NATIVE_HALVES), SMALL, SMALL, SMALL),
+    "Ice Lake": (Processor("avx512"), MEDIUM, ANY, ANY),
+    "Cooper Lake": (Processor("avx512", has_bfloat16=True), MEDIUM, SMALL, ANY),
+    "Sapphire Rapids": (Processor("avx512", **NATIVE_HALVES), MEDIUM, SMALL, SMALL),
     "Graviton 2": (Processor("default"), SMALL, ANY, ANY),
     "Graviton 3": (Processor("default", has_bfloat16=True), SMALL, SMALL, ANY),
     "Apple M1": (Processor("default", is_apple=True), TINY, ANY, ANY),

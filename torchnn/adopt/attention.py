@@ -66,7 +66,8 @@ def _kernel_pays(query: Tensor, dropout_p: float) -> bool:
     if dropout_p:  # for which PyTorch has no kernel, and holds all the scores
         return not is_inside_function()
     dtype = autocast_dtype(query) or query.dtype
-    return rules.ALWAYS_PAYS or product.limits[dtype] == product.ANY_PRODUCT
+    # Its products are those of tiles, however large the call.
+    return rules.ALWAYS_PAYS or product.limits[dtype] >= product.MEDIUM_PRODUCT
 
 
 def _attention(

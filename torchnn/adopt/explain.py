@@ -11,13 +11,13 @@ from torchnn.adopt.forward import conversion_of, kind_of
 from torchnn.adopt.hub_kernels import hub_layer_conversion
 from torchnn.adopt.layer_probe import DenseForm, NormForm
 from torchnn.adopt.mlp_probe import MLPForm
-from torchnn.adopt.rules import FEWEST, FEWEST_BYTES_OF_TABLE, RULES, is_plain_lookup
+from torchnn.adopt.rules import FEWEST, FEWEST_BYTES_OF_TABLE, LEFT_DTYPES, RULES, is_plain_lookup
 from torchnn.core import checks, internals, product
 from torchnn.sequential import FUSIBLE
 from torchnn.train_step import TrainStep
 
 _UNFUSABLE_HEAD = "left: a head that has an adapter, or is no Linear, computes its logits"
-_SMALL_PRODUCTS = "small products only, as PyTorch's large ones are as fast on this processor"
+_SMALL_PRODUCTS = "all but large products, as PyTorch's are as fast on this processor"
 
 
 def explain(model: nn.Module | TrainStep) -> str:
@@ -66,7 +66,8 @@ def _outcome(module: nn.Module) -> str:
     where = "in a Sequential, or " * (kind in FUSIBLE) + "along the last dimension, " * (
         kind is nn.Softmax
     )
-    return f"sped up: {where}from {FEWEST[kind]:,} elements"
+    left = " or ".join(str(dtype).removeprefix("torch.") for dtype in LEFT_DTYPES.get(kind, ()))
+    return f"sped up: {where}from {FEWEST[kind]:,} elements" + f" unless in {left}" * bool(left)
 
 
 def _has_small_products_only(layer: nn.Module) -> bool:

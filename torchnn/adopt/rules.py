@@ -54,6 +54,11 @@ FEWEST: dict[type, int] = {
 FEWEST_FOR_OTHER_ACTIVATIONS = 1 << 18
 FEWEST_FOR_EVALUATING_BATCH_NORM = 1 << 19
 FEWEST_SAMPLES_FOR_FLOAT64_BATCH_NORM = 8
+# In these dtypes a lone layer gains on AMD's processors. On Intel's, PyTorch's is at least as fast.
+LEFT_DTYPES: dict[type, tuple[torch.dtype, ...]] = {}
+if not _C.is_amd:
+    LEFT_DTYPES[nn.Tanh] = torch.float32, torch.float64
+    LEFT_DTYPES[nn.Softmax] = torch.bfloat16, torch.float16
 # From this size glibc maps an embedding's gradient afresh on every step. We fill it with zeros
 # faster than PyTorch does, which pays where a batch touches few of the table's rows.
 FEWEST_BYTES_OF_TABLE, FEWEST_ENTRIES_PER_INDEX = 32 << 20, 4
@@ -88,6 +93,10 @@ def pays(input: object) -> TypeGuard[Tensor]:
     return _is_ours(input) and (not _has_overhead() or is_large_enough(input, FEWEST_WITH_OVERHEAD))
 
 
+def _layer_pays(module: nn.Module, input: Tensor) -> bool:
+    return pays(input) and (ALWAYS_PAYS or input.dtype not in LEFT_DTYPES.get(type(module), ()))
+
+
 def products_pay(x: Tensor, parameters: Sequence[Tensor | None]) -> bool:
     if type(x) not in PLAIN_TENSORS or not x.is_cpu:
         return False
@@ -102,7 +111,10 @@ def products_pay(x: Tensor, parameters: Sequence[Tensor | None]) -> bool:
     weights = parameters[::2]
     if not all(checks.is_ordinary(t) and t.dim() for t in (x, *weights)):
         return False
-    largest = prod(x.shape[:-1]) * max([w.numel() for w in weights if w is not None])
+    rows = prod(x.shape[:-1])
+    largest = rows * max([w.numel() for w in weights if w is not None])
+    if most == product.MEDIUM_PRODUCT and _holds(rows == 1):
+        most = product.SMALL_PRODUCT  # one row only streams the weight, which MKL does faster
     # Beyond `most` we would call the same library as PyTorch does.
     return _holds(largest >= fewest) and (most == product.ANY_PRODUCT or _holds(largest <= most))
 
@@ -160,7 +172,7 @@ class _ActivationLayer(Protocol):
 
 
 def activation(ours: _ActivationLayer, module: nn.Module, input: Tensor) -> Tensor:
-    if not pays(input) or getattr(module, "inplace", False):
+    if not _layer_pays(module, input) or getattr(module, "inplace", False):
         return NotImplemented
     has_usual_options = isinstance(ours.fuses_as, str) or ours.fuses_as(module)
     return ours.forward(module, input) if has_usual_options else NotImplemented
@@ -174,7 +186,7 @@ def dropout(module: nn.Dropout, input: Tensor) -> Tensor:
 
 
 def softmax(module: nn.Softmax, input: Tensor) -> Tensor:
-    if not (pays(input) and input.is_contiguous()):
+    if not (_layer_pays(module, input) and input.is_contiguous()):
         return NotImplemented
     # Across any other dimension PyTorch's kernel can be the faster.
     is_last = type(module.dim) is int and module.dim in (-1, input.dim() - 1)

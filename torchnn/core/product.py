@@ -14,6 +14,8 @@ SMALL_PRODUCT = 1 << 21
 # Accelerate runs on Apple's matrix unit, at several times the rate of any vector code. So it is
 # ahead once ours would take as long as the call, about 5 µs. This is an estimate, and untimed.
 SMALL_PRODUCT_ON_APPLE = 1 << 18
+# With AVX-512 our kernel is ahead of MKL on Intel too, up to this size. Beyond it MKL draws level.
+MEDIUM_PRODUCT = 1 << 27
 ANY_PRODUCT = 1 << 62
 
 # For each dtype, the most multiply-adds of a product that our kernel takes.
@@ -42,15 +44,16 @@ def this_processor() -> Processor:
 
 def product_limits(processor: Processor) -> dict[torch.dtype, int]:
     # MKL is tuned for Intel, and leaves AMD's cores partly idle. We are tuned for AVX2 and up.
-    beats_libraries = processor.is_amd and processor.instruction_set != "default"
+    if processor.is_amd and processor.instruction_set != "default":
+        return dict.fromkeys(COMPUTE_DTYPE, ANY_PRODUCT)
     small = SMALL_PRODUCT_ON_APPLE if processor.is_apple else SMALL_PRODUCT
-    limit = ANY_PRODUCT if beats_libraries else small
+    full = MEDIUM_PRODUCT if processor.instruction_set == "avx512" else small
     # Torch emulates a half precision that the processor lacks, many times slower than we widen it.
     return {
-        torch.float32: limit,
-        torch.float64: limit,
-        torch.bfloat16: limit if processor.has_bfloat16 else ANY_PRODUCT,
-        torch.float16: limit if processor.has_float16 else ANY_PRODUCT,
+        torch.float32: full,
+        torch.float64: full,
+        torch.bfloat16: small if processor.has_bfloat16 else ANY_PRODUCT,
+        torch.float16: small if processor.has_float16 else ANY_PRODUCT,
     }
 
 
