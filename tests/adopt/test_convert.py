@@ -271,10 +271,11 @@ def test_a_dtype_in_which_pytorch_is_as_fast_is_left_to_it(monkeypatch):
     assert "unless in float64" in explain(layer)
 
 
-def test_medium_products_are_ours_from_two_rows():
+def test_medium_products_are_ours_unless_they_have_few_rows():
     limit_products(product.MEDIUM_PRODUCT)
     layer = convert(nn.Linear(2048, 2048))
-    assert [is_ours(layer(torch.randn(rows, 2048))) for rows in (1, 2, 33)] == [False, True, False]
+    assert [is_ours(layer(torch.randn(rows, 2048))) for rows in (3, 4, 33)] == [False, True, False]
+    assert is_ours(convert(mlp())(torch.randn(1, 4)))
 
 
 def test_explain_has_a_row_for_each_kind_and_outcome(always_pays):

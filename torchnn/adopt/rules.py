@@ -62,6 +62,8 @@ if not _C.is_amd:
 # From this size glibc maps an embedding's gradient afresh on every step. We fill it with zeros
 # faster than PyTorch does, which pays where a batch touches few of the table's rows.
 FEWEST_BYTES_OF_TABLE, FEWEST_ENTRIES_PER_INDEX = 32 << 20, 4
+# With fewer rows a product only streams its weight, which a library at full speed does no worse.
+FEWEST_ROWS = 4
 # Under torch.compile, autocast or a default device each of our calls costs far more, and then only
 # calls of this size gain.
 FEWEST_WITH_OVERHEAD = 1 << 20
@@ -108,13 +110,16 @@ def products_pay(x: Tensor, parameters: Sequence[Tensor | None]) -> bool:
     most = product.limits.get(dtype, 0)
     if ALWAYS_PAYS or (not fewest and most == product.ANY_PRODUCT):
         return True
-    weights = parameters[::2]
-    if not all(checks.is_ordinary(t) and t.dim() for t in (x, *weights)):
+    if not (checks.is_ordinary(x) and x.dim()):
         return False
-    rows = prod(x.shape[:-1])
+    rows, weights = prod(x.shape[:-1]), parameters[::2]
+    if most != product.ANY_PRODUCT and _holds(rows < FEWEST_ROWS):
+        if len(weights) == 1:
+            return False
+        most = min(most, product.SMALL_PRODUCT)  # where fusing the layers still pays
+    if not all(checks.is_ordinary(w) and w.dim() for w in weights):
+        return False
     largest = rows * max([w.numel() for w in weights if w is not None])
-    if most == product.MEDIUM_PRODUCT and _holds(rows == 1):
-        most = product.SMALL_PRODUCT  # one row only streams the weight, which MKL does faster
     # Beyond `most` we would call the same library as PyTorch does.
     return _holds(largest >= fewest) and (most == product.ANY_PRODUCT or _holds(largest <= most))
 
