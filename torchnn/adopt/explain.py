@@ -17,7 +17,7 @@ from torchnn.sequential import FUSIBLE
 from torchnn.train_step import TrainStep
 
 _UNFUSABLE_HEAD = "left: a head that has an adapter, or is no Linear, computes its logits"
-_SMALL_PRODUCTS = "all but large products, as PyTorch's are as fast on this processor"
+_ALL_BUT_LARGE = "all but large products, as PyTorch's are as fast on this processor"
 
 
 def explain(model: nn.Module | TrainStep) -> str:
@@ -55,8 +55,8 @@ def _outcome(module: nn.Module) -> str:
         return _outcome_for_block(module)
     if reason := _reason_to_leave(module):
         return f"left: {reason}"
-    if kind is nn.Linear and _has_small_products_only(module):
-        return f"sped up: {_SMALL_PRODUCTS}"
+    if kind is nn.Linear and _leaves_large_products(module):
+        return f"sped up: {_ALL_BUT_LARGE}"
     if kind is nn.Sequential:
         return "sped up: fuses each run of Linear, norm, activation and dropout"
     if kind is nn.Embedding:
@@ -70,7 +70,7 @@ def _outcome(module: nn.Module) -> str:
     return f"sped up: {where}from {FEWEST[kind]:,} elements" + f" unless in {left}" * bool(left)
 
 
-def _has_small_products_only(layer: nn.Module) -> bool:
+def _leaves_large_products(layer: nn.Module) -> bool:
     return any(product.limits[each.dtype] < product.ANY_PRODUCT for each in layer.parameters())
 
 
@@ -109,7 +109,7 @@ def _outcome_for_block(module: nn.Module) -> str:
         is_gated = len(form.layers) == 3 or form.halves
         name = f"{'a gated' if is_gated else 'an'} MLP with {form.activation}, one node"
     elif isinstance(form, DenseForm):
-        name = "Dense" + f"; {_SMALL_PRODUCTS}" * _has_small_products_only(module)
+        name = "Dense" + f"; {_ALL_BUT_LARGE}" * _leaves_large_products(module)
     elif isinstance(form, NormForm):
         name = ("RMSNorm" if form.kind == "rms" else "LayerNorm") + " by 1 + weight" * form.adds_one
     else:
