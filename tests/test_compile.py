@@ -128,6 +128,7 @@ def test_compiled_without_gradients_and_under_autocast(op):
         )
 
 
+@pytest.mark.slow
 def test_compiled_per_sample_gradients(op):
     def loss(*inputs):
         return scalar(op.module(*inputs))

@@ -18,7 +18,7 @@ MOST_INSTRUCTIONS = {"plain": 21, "smoothed": 21, "capped": 42, "entropy": 63, "
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.slow), 90])
 def test_kernels_compile_for_gpus(capability, tmp_path):
     pytest.importorskip("triton")
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
